@@ -2,6 +2,7 @@
 
 import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import racelens as rl
 from racelens.edits import Change, Write
-from racelens.engine import batches, jobs, shared
+from racelens.engine import batches, blocks, jobs, shared
 from racelens.engine.requests import Options, Reply, Request, Site
 from tests import reference
 from tests.tiny import FAMILIES
@@ -197,6 +198,25 @@ def test_repeated_sweeps_leave_no_tensors_behind_and_hold_no_graph(model):
 
     assert tensors_after_a_sweep() == tensors_after_a_sweep()
     assert not rl.cache_concept(model, "A black cat", "black")["black"].requires_grad
+
+
+def test_a_batchs_keys_are_freed_before_the_next_batch_without_the_garbage_collector(model, monkeypatch):
+    stores, alive, update = weakref.WeakSet(), [], blocks.KeyValueStore.update
+
+    def watched(self, *args):
+        stores.add(self)
+        alive.append(len(stores))
+        return update(self, *args)
+
+    monkeypatch.setattr(blocks.KeyValueStore, "update", watched)
+    monkeypatch.setattr(batches, "_CPU_TOKENS", 20)
+    gc.disable()
+    try:
+        jobs.run(model, [Request((5 + i, 6, 7), reply=Reply(3)) for i in range(12)])
+    finally:
+        gc.enable()
+    assert max(alive) == model.n_layers
+    assert not stores
 
 
 def test_a_model_left_in_training_mode_runs_without_dropout_and_stays_so(tiny_folder):

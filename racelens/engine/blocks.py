@@ -141,22 +141,23 @@ class Blocks:
     def run(
         self, layer: int, x: Float[Tensor, "pack query d_model"], store: KeyValueStore
     ) -> Float[Tensor, "pack query d_model"]:
-        def bind(argument: Any) -> Any:
-            if isinstance(argument, Tensor):
-                return store.chunk.look_up(argument, self._length)
-            if isinstance(argument, tuple | list):
-                return type(argument)(map(bind, argument))
-            if isinstance(argument, dict):
-                return {name: bind(value) for name, value in argument.items()}
-            return store if argument is self._cache else argument
-
         _, args, kwargs = self._calls[layer]
-        out = self._blocks[layer](x, *bind(args), **bind(kwargs))
+        out = self._blocks[layer](x, *self._bind(args, store), **self._bind(kwargs, store))
         return out if isinstance(out, Tensor) else out[0]
 
     def unembed(self, x: Float[Tensor, "node d_model"]) -> Float[Tensor, "node vocab"]:
         logits = self._bridge.unembed(self._bridge.ln_final(x[None]))[0]
         return self._bridge.adapter.apply_output_logits_transform(logits)
+
+    def _bind(self, argument: Any, store: KeyValueStore) -> Any:
+        """A recorded argument, as it should be for the store's chunk."""
+        if isinstance(argument, Tensor):
+            return store.chunk.look_up(argument, self._length)
+        if isinstance(argument, tuple | list):
+            return type(argument)(self._bind(part, store) for part in argument)
+        if isinstance(argument, dict):
+            return {name: self._bind(value, store) for name, value in argument.items()}
+        return store if argument is self._cache else argument
 
     def _dry_run(
         self,
