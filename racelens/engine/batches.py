@@ -47,10 +47,8 @@ def in_batches(
     with _inference(model), track(label, len(distinct)) as advance:
         session_type = SharedSession if shares_work(model) else PlainSession
         batches = deque(_split(model, distinct, shared=session_type is SharedSession))
-        n_passes = sum(
-            max(request.reply.max_tokens if request.reply else 8 for request in batch) for batch in batches
-        )
-        with fast_linear_layers(model, n_passes):
+        n_steps = max(request.reply.max_tokens if request.reply else 0 for request in distinct)
+        with fast_linear_layers(model, n_steps):
             while batches:
                 batch = batches.popleft()
                 try:
@@ -130,14 +128,14 @@ def _relatives_together(requests: Sequence[Request]) -> list[Request]:
         edit = edits.setdefault(
             tuple((write.change, write.layers, write.row) for write in request.writes), len(edits)
         )
-        return _kind(request), prompts[request.tokens] // _PROMPTS_PER_TILE, edit, prompts[request.tokens]
+        return _decodes(request), prompts[request.tokens] // _PROMPTS_PER_TILE, edit, prompts[request.tokens]
 
     return sorted(distinct, key=place)
 
 
-def _kind(request: Request) -> tuple[bool, bool]:
-    """Requests of one kind go through the same passes."""
-    return request.options is not None, request.reply is not None
+def _decodes(request: Request) -> bool:
+    """Requests that decode keep every layer's keys, so the others are batched apart from them."""
+    return request.reply is not None
 
 
 def _split(model: Model, requests: Sequence[Request], shared: bool) -> Iterator[list[Request]]:
@@ -145,7 +143,7 @@ def _split(model: Model, requests: Sequence[Request], shared: bool) -> Iterator[
     batch: list[Request] = []
     room = 0.0
     for request in requests:
-        fits = bool(batch) and _kind(request) == _kind(batch[0])
+        fits = bool(batch) and _decodes(request) == _decodes(batch[0])
         if fits:
             room -= _added_tokens(request, batch[-1]) if shared else request.length
         if not fits or room < 0:

@@ -36,6 +36,15 @@ def forward_replaced(module: torch.nn.Module, forward: Callable[..., Any]) -> It
             vars(module)["forward"] = own
 
 
+def put(table: Float[Tensor, "row ..."], rows: slice | Tensor, values: Float[Tensor, "chosen ..."]) -> None:
+    table[rows if isinstance(rows, slice) else rows.to(table.device)] = values
+
+
+def _as_index(rows: Int[np.ndarray, " chosen"], device: torch.device) -> slice | Tensor:
+    """A slice where the rows are consecutive, which is far quicker to write through."""
+    return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else on_device(rows, device)
+
+
 class Chunk:
     """As many nodes as go through a block at once, with the tensors that all blocks can reuse for them."""
 
@@ -43,14 +52,14 @@ class Chunk:
         self,
         nodes: Int[np.ndarray, " node"],
         positions: Int[np.ndarray, " node"],
-        first_slot: int,
+        slots: Int[np.ndarray, " node"],
         packs: Packs,
         device: torch.device,
     ) -> None:
         self.size, self.shape = len(nodes), packs.members.shape
         self.cells = nodes[packs.members].ravel()
         self.index = on_device(self.cells, device)
-        self.slots = self.index[: self.size] + first_slot
+        self.nodes, self.slots = _as_index(nodes, device), _as_index(slots, device)
         self._positions = on_device(positions[packs.members], device)
         self._key_positions = on_device(packs.key_positions, device).long()
         self._key_slots = on_device(packs.key_slots, device).long()
@@ -105,11 +114,9 @@ class KeyValueStore:
             self._tables = [
                 new.new_empty(self._capacity, new.shape[1], new.shape[3]) for new in (keys, values)
             ]
-        slots = self.chunk.slots.to(keys.device)
         for table, new in zip(self._tables, (keys, values), strict=True):
-            table.index_copy_(
-                0, slots, rearrange(new, "pack head query d -> (pack query) head d")[: len(slots)]
-            )
+            by_node = rearrange(new, "pack head query d -> (pack query) head d")
+            put(table, self.chunk.slots, by_node[: self.chunk.size])
         if self.keys_only:
             raise EnoughRun
         n_packs, n_heads = keys.shape[:2]

@@ -1,7 +1,8 @@
 """Faster matrix products on x86 CPUs.
 
-torch sends float32 linear layers to MKL, which is slow on AMD processors, and rearranges bfloat16 weights on
-every call. Its oneDNN operator, the one that torch.compile uses, does the same arithmetic without either.
+torch sends float32 linear layers to MKL, which is slow on AMD processors. Its oneDNN operator, the one that
+torch.compile uses, does the same arithmetic. oneDNN rearranges a weight for every product, though, which with few
+rows costs more than the product does.
 """
 
 import platform
@@ -12,43 +13,40 @@ from functools import cache, partial
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn import functional
 
 from racelens.engine.blocks import forward_replaced
 from racelens.memory import free_bytes
 from racelens.model import Model
 
 _SMALLEST_WEIGHT = 2**16  # below this, a call's overhead outweighs its arithmetic
-_PASSES_TO_REPAY_PACKING = 16
+_FEW_ROWS = range(8, 65)
+_LANES = 16
+_STEPS_TO_REPAY_PACKING = 64
 _TYPICAL_BATCH = 256
 
 
 @contextmanager
-def fast_linear_layers(model: Model, n_passes: int) -> Iterator[None]:
-    """Use oneDNN inside this block, with weights rearranged once if `n_passes` will repay it.
+def fast_linear_layers(model: Model, n_steps: int = 0) -> Iterator[None]:
+    """Use oneDNN inside this block, with weights rearranged once if replies of `n_steps` tokens will repay it.
 
     The rearranged copies do not outlive the block, so they never go stale when a user changes a weight.
     """
     layers = _linear_layers(model)
     size = sum(layer.weight.nbytes for layer in layers)
-    packs = n_passes >= _PASSES_TO_REPAY_PACKING and 3 * size < free_bytes(torch.device("cpu"))
+    packs = n_steps >= _STEPS_TO_REPAY_PACKING and 3 * size < free_bytes(torch.device("cpu"))
     with ExitStack() as stack:
-        for layer in layers if packs or model.dtype == torch.float32 else []:
-            weight = (
-                torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_BATCH)
-                if packs
-                else layer.weight
-            )
+        for layer in layers:
+            weight = layer.weight
+            if packs:
+                weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH)
             stack.enter_context(forward_replaced(layer, partial(_onednn_linear, weight, layer.bias)))
         yield
 
 
 def linear(weight: Tensor, bias: Tensor | None, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
     """The product that the engine would use for this weight."""
-    return (
-        _onednn_linear(weight, bias, x)
-        if _suits_onednn(weight)
-        else torch.nn.functional.linear(x, weight, bias)
-    )
+    return _onednn_linear(weight, bias, x) if _suits_onednn(weight) else functional.linear(x, weight, bias)
 
 
 def _linear_layers(model: Model) -> list[torch.nn.Linear]:
@@ -74,4 +72,16 @@ def _onednn_dtypes() -> tuple[torch.dtype, ...]:
 def _onednn_linear(
     weight: Tensor, bias: Tensor | None, x: Float[Tensor, "... d_in"]
 ) -> Float[Tensor, "... d_out"]:
+    rearranges = weight.dtype == torch.bfloat16 and not weight.is_mkldnn
+    if rearranges and bias is None and x.shape[:-1].numel() in _FEW_ROWS:
+        return _as_convolution(weight, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _as_convolution(
+    weight: Float[Tensor, "d_out d_in"], x: Float[Tensor, "row d_in"]
+) -> Float[Tensor, "row d_out"]:
+    """The weight as an image and the rows as 1×1 filters, so that it is the few rows that are rearranged."""
+    image = weight[None, :, None].permute(0, 3, 1, 2)  # channels last, and so no copy
+    filters = functional.pad(x, (0, 0, 0, -len(x) % _LANES))[:, :, None, None]
+    return functional.conv2d(image, filters)[0, : len(x), :, 0].contiguous()

@@ -27,6 +27,8 @@ FlatHook = Callable[[Float[Tensor, "cell ..."]], Float[Tensor, "cell ..."]]
 class Session(ABC):
     """Starts with one empty row for each request. A row keeps its request's edits, as do its forks."""
 
+    free_tokens = 0  # how many more tokens a pass can take at little cost
+
     def __init__(self, model: Model, requests: Sequence[Request]) -> None:
         self.model = model
         self.request_of = np.arange(len(requests))
@@ -38,6 +40,10 @@ class Session(ABC):
         self.request_of = np.concatenate([self.request_of, self.request_of[rows]])
         self.lengths = np.concatenate([self.lengths, self.lengths[rows]])
         return np.arange(first, len(self.lengths))
+
+    def rewind(self, rows: Rows, counts: Rows) -> None:
+        """Take back this many of the tokens that each row of the last pass ran."""
+        raise NotImplementedError("Only a session with free tokens is given drafts to take back.")
 
     @abstractmethod
     def extend(

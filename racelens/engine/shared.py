@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
-from racelens.engine.blocks import Blocks, Chunk, EnoughRun, KeyValueStore
+from racelens.engine.blocks import Blocks, Chunk, EnoughRun, KeyValueStore, put
 from racelens.engine.requests import Request, Site
 from racelens.engine.session import (
     FlatHook,
@@ -29,13 +29,16 @@ from racelens.engine.session import (
     overwrite,
     pad,
 )
-from racelens.engine.trie import ABSENT, branch, pack
+from racelens.engine.trie import ABSENT, branch, pack, split_evenly
 from racelens.model import Model
 from racelens.tokens import Tokens
 
 # Tokens per block call: enough to keep the matrix units busy, and on a CPU few enough to stay in cache.
 _CHUNK_TOKENS = {"cpu": 512}
 _ACCELERATOR_CHUNK_TOKENS = 8192
+# Up to about this many tokens, a pass spends more time reading the weights than multiplying by them.
+_FREE_TOKENS = {"cpu": 24}
+_ACCELERATOR_FREE_TOKENS = 256
 
 
 @dataclass
@@ -44,6 +47,13 @@ class _Tree:
 
     paths: Int[np.ndarray, "row position"]  # each token's slot in those layers' stores
     n_slots: int = 0
+    vacant: Int[np.ndarray, " slot"] = field(default_factory=lambda: np.zeros(0, np.int32))
+
+    def take(self, count: int) -> Int[np.ndarray, " slot"]:
+        """Slots for new nodes, starting with those that wrong drafts left."""
+        reused, self.vacant = self.vacant[:count], self.vacant[count:]
+        first, self.n_slots = self.n_slots, self.n_slots + count - len(reused)
+        return np.concatenate([reused, np.arange(first, self.n_slots)])
 
 
 @dataclass
@@ -51,7 +61,7 @@ class _Level:
     """The nodes that one call of `extend` adds to one tree."""
 
     tree: _Tree
-    first_slot: int
+    slots: Int[np.ndarray, " node"]
     node_of: Int[np.ndarray, " cell"]
     cell_of: Int[np.ndarray, " node"]
     rows: Int[np.ndarray, " node"]
@@ -64,13 +74,13 @@ class _Level:
             self.all_chunks = self.all_chunks or self.chunks(device, np.arange(len(self.rows)))
             return self.all_chunks
         limit, chunks = _CHUNK_TOKENS.get(device.type, _ACCELERATOR_CHUNK_TOKENS), []
-        for part in np.array_split(nodes, -(-len(nodes) // limit)) if len(nodes) else []:
+        for part in split_evenly(nodes, limit):
             positions = self.positions[part]
             columns = np.arange(positions.max() + 1)
             paths = np.where(
                 columns <= positions[:, None], self.tree.paths[self.rows[part], : len(columns)], ABSENT
             )
-            chunks.append(Chunk(part, positions, self.first_slot, pack(paths), device))
+            chunks.append(Chunk(part, positions, self.slots[part], pack(paths), device))
         return chunks
 
 
@@ -93,12 +103,21 @@ class SharedSession(Session):
         self._stores: dict[int, KeyValueStore] = {}
         # Without a reply there is one pass, and a block's keys can go as soon as it has run.
         self._decodes = any(request.reply for request in requests)
+        self.free_tokens = _FREE_TOKENS.get(self._device.type, _ACCELERATOR_FREE_TOKENS)
         self._spare_slots = sum(request.growth + 1 for request in requests) if self._decodes else 0
 
     def fork(self, rows: Rows) -> Rows:
         for tree in self._trees.values():
             tree.paths = np.concatenate([tree.paths, tree.paths[rows]])
         return super().fork(rows)
+
+    def rewind(self, rows: Rows, counts: Rows) -> None:
+        self.lengths[rows] -= counts
+        for tree in self._trees.values():
+            paths = tree.paths[rows]
+            kept = np.where(np.arange(paths.shape[1]) < self.lengths[rows, None], paths, ABSENT)
+            tree.paths[rows] = kept
+            tree.vacant = np.concatenate([tree.vacant, np.setdiff1d(paths[paths != kept], kept)])
 
     def extend(
         self, rows: Rows, tokens: Sequence[Tokens], keep: Rows | int = 1, site: Site | None = None
@@ -174,18 +193,11 @@ class SharedSession(Session):
                 flat[edited] = flat.max() + 1 + alike
         tree, lengths = self._trees[start], self.lengths[rows]
         nodes, cell_of = branch(np.where(lengths > 0, tree.paths[rows, lengths - 1], ABSENT), labels)
-        live = np.nonzero(nodes != ABSENT)
-        tree.paths[rows[live[0]], positions[live]] = tree.n_slots + nodes[live]
-        level = _Level(
-            tree,
-            tree.n_slots,
-            nodes.ravel(),
-            cell_of,
-            rows[cell_of // labels.shape[1]],
-            positions.ravel()[cell_of],
+        live, slots = np.nonzero(nodes != ABSENT), tree.take(len(cell_of))
+        tree.paths[rows[live[0]], positions[live]] = slots[nodes[live]]
+        return _Level(
+            tree, slots, nodes.ravel(), cell_of, rows[cell_of // labels.shape[1]], positions.ravel()[cell_of]
         )
-        tree.n_slots += len(cell_of)
-        return level
 
     def _run_block(
         self,
@@ -217,14 +229,14 @@ class SharedSession(Session):
                 packed = x.index_select(0, chunk.index.to(x.device)).unflatten(0, chunk.shape)
                 return self._blocks.run(layer, packed, store).flatten(0, 1)[: chunk.size]
 
-        if wanted is None or watched or 2 * len(wanted) > len(x):
-            outputs = [run(chunk) for chunk in level.chunks(self._device)]
-            return torch.cat(outputs) if len(outputs) > 1 else outputs[0], torch.cat(
-                seen
-            ) if watched else None
-        for chunk in level.chunks(self._device):
-            with suppress(EnoughRun):
-                run(chunk, keys_only=True)
-        if outputs := [run(chunk) for chunk in level.chunks(self._device, wanted)]:
-            x = x.to(outputs[0]).index_copy_(0, on_device(wanted, outputs[0].device), torch.cat(outputs))
-        return x, None
+        if wanted is not None and not watched and 2 * len(wanted) <= len(x):
+            for chunk in level.chunks(self._device):
+                with suppress(EnoughRun):
+                    run(chunk, keys_only=True)
+        else:
+            wanted = None
+        for chunk in level.chunks(self._device, wanted):
+            out = run(chunk)
+            x = x.to(out)
+            put(x, chunk.nodes, out)  # in place: later chunks need only this one's keys and values
+        return x, torch.cat(seen) if watched else None

@@ -1,6 +1,7 @@
 """Planning: which tokens are the same computation, and which keys each group of them attends to."""
 
 from dataclasses import dataclass
+from math import ceil, log2
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -9,6 +10,9 @@ ABSENT = -1  # pads every table of labels, nodes and slots
 
 # Attention copies a key once per pack and scores it once per token; this is about the ratio of the costs.
 _COPY_COST = 16
+# Matrix kernels work in tiles. oneDNN loses over a third of its speed on 451 or 473 rows, and none on 456.
+_TILE = 8
+_FEW_NODES = 256  # up to here any count runs well, and padding would cost more
 
 
 def branch(
@@ -36,10 +40,18 @@ def branch(
 class Packs:
     """Nodes laid out as a batch without padding: each row holds neighbours and the union of their keys."""
 
-    members: Int[np.ndarray, "pack query"]  # the last one is repeated to fill the last pack
+    members: Int[np.ndarray, "pack query"]  # the last one is repeated to fill the batch
     key_slots: Int[np.ndarray, "pack key"]
     key_positions: Int[np.ndarray, "pack key"]
     visible: Bool[np.ndarray, "pack query key"]
+
+
+def split_evenly(nodes: Int[np.ndarray, " node"], limit: int) -> list[Int[np.ndarray, " part"]]:
+    """As few parts as keep to the limit, of about one size, which packs will fill without padding."""
+    if not len(nodes):
+        return []
+    size = min(_round_up(ceil(len(nodes) / ceil(len(nodes) / limit)), 4 * _TILE), limit)
+    return [nodes[start : start + size] for start in range(0, len(nodes), size)]
 
 
 def pack(paths: Int[np.ndarray, "node position"]) -> Packs:
@@ -50,8 +62,7 @@ def pack(paths: Int[np.ndarray, "node position"]) -> Packs:
     own = max(differs[1:].sum() / max(len(paths) - 1, 1), 1.0)
     shared = max(live.sum() / len(paths) - own, 0.0)
     # A pack of q costs (shared + q * own) * (_COPY_COST / q + 1) per node, which is least here.
-    n_packs = -(-len(paths) // max(round((_COPY_COST * shared / own) ** 0.5), 1))
-    size = -(-len(paths) // n_packs)
+    n_packs, size = _shape(len(paths), max((_COPY_COST * shared / own) ** 0.5, 1))
     members = np.minimum(np.arange(n_packs * size), len(paths) - 1).reshape(n_packs, size)
 
     live, new = live[members], differs[members]
@@ -68,6 +79,19 @@ def pack(paths: Int[np.ndarray, "node position"]) -> Packs:
     visible = np.zeros((n_packs, size, n_keys + 1), dtype=bool)
     np.put_along_axis(visible, np.where(live, columns, n_keys), True, axis=2)
     return Packs(members, key_slots, key_positions, visible[..., :n_keys])
+
+
+def _shape(n_nodes: int, best_size: float) -> tuple[int, int]:
+    """The number of packs and their size: with the least padding for few nodes, and in whole tiles for many."""
+    if n_nodes <= _FEW_NODES:
+        n_packs = ceil(n_nodes / round(best_size))
+        return n_packs, ceil(n_nodes / n_packs)
+    size = 2 ** round(log2(best_size))
+    return _round_up(n_nodes, max(size, _TILE)) // size, size
+
+
+def _round_up(count: int, step: int) -> int:
+    return ceil(count / step) * step
 
 
 def _number(new: Bool[np.ndarray, "*table row column"]) -> Int[np.ndarray, "*table row column"]:
