@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -26,6 +26,8 @@ class Encoded:
     tokens: Tokens
     text: str
     spans: Sequence[Span]
+    # A sweep asks for the same words once for each of its edits.
+    _found: dict[tuple[str, str], tuple[int, ...]] = field(default_factory=dict, init=False, compare=False)
 
     def covering(self, span: Span) -> list[int]:
         """The positions of the tokens that hold any of these characters."""
@@ -35,9 +37,10 @@ class Encoded:
         """The position that stands for each occurrence of a word."""
         if token not in ("first", "last"):
             raise InputError(f'token is "first" or "last", not {token!r}.')
-        return tuple(
-            self.covering(span)[0 if token == "first" else -1] for span in find_word(self.text, word)
-        )
+        if (word, token) not in self._found:
+            end = 0 if token == "first" else -1
+            self._found[word, token] = tuple(self.covering(span)[end] for span in find_word(self.text, word))
+        return self._found[word, token]
 
 
 def require_words(prompts: Sequence[Encoded], words: Iterable[str]) -> None:

@@ -118,17 +118,17 @@ def _relatives_together(requests: Sequence[Request]) -> list[Request]:
     """The distinct requests, ordered so that any stretch of them has much in common.
 
     Prompts share prefixes under one edit, and edits share lower layers of one prompt. Going through all
-    the edits for a few prompts at a time gets a batch both.
+    the edits for a few prompts at a time gets a batch both. Edits go by layer, as each layer at which one
+    starts needs a tree of its own.
     """
     distinct = dict.fromkeys(requests)
     prompts = {tokens: rank for rank, tokens in enumerate(sorted({request.tokens for request in distinct}))}
     edits: dict[object, int] = {}
 
     def place(request: Request) -> tuple[object, ...]:
-        edit = edits.setdefault(
-            tuple((write.change, write.layers, write.row) for write in request.writes), len(edits)
-        )
-        return _decodes(request), prompts[request.tokens] // _PROMPTS_PER_TILE, edit, prompts[request.tokens]
+        edit = edits.setdefault(tuple((write.change, write.row) for write in request.writes), len(edits))
+        layers, prompt = [write.layers for write in request.writes], prompts[request.tokens]
+        return _decodes(request), prompt // _PROMPTS_PER_TILE, layers, edit, prompt
 
     return sorted(distinct, key=place)
 
@@ -157,8 +157,9 @@ def _split(model: Model, requests: Sequence[Request], shared: bool) -> Iterator[
 def _added_tokens(request: Request, previous: Request) -> int:
     """An upper bound on the nodes that a request adds, in any layer, to a tree that has the previous one."""
     common = sum(takewhile(bool, map(int.__eq__, request.tokens, previous.tokens)))
-    if request.writes != previous.writes and request.prefix(common) != previous.prefix(common):
-        common = min(common, *(min(write.positions or [0]) for write in request.writes + previous.writes))
+    edited = min((min(write.positions or [0]) for write in request.writes + previous.writes), default=common)
+    if edited < common and request.prefix(common) != previous.prefix(common):
+        common = edited
     return max(len(request.tokens) - common + request.growth, 1)
 
 

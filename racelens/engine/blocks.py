@@ -61,9 +61,10 @@ class Chunk:
         self.index = on_device(self.cells, device)
         self.nodes, self.slots = _as_index(nodes, device), _as_index(slots, device)
         self._positions = on_device(positions[packs.members], device)
-        self._key_positions = on_device(packs.key_positions, device).long()
+        self._key_positions = on_device(packs.key_positions, device)
         self._key_slots = on_device(packs.key_slots, device).long()
-        self._visible = on_device(packs.visible, device)
+        owners = on_device(packs.key_owners, device)[:, None].expand(-1, self.shape[1], -1)
+        self._hidden = on_device(packs.reach, device).gather(2, owners) <= self._key_positions[:, None]
         self._looked_up: dict[int, Tensor] = {}
         self._key_rows: dict[tuple[int, torch.device], Tensor] = {}
 
@@ -73,7 +74,7 @@ class Chunk:
             here = table.to(self._positions.device)
             if table.shape == (1, 1, length, length):
                 allowed = here[0, 0][self._positions[:, :, None], self._key_positions[:, None, :]]
-                part = allowed.masked_fill_(~self._visible, torch.finfo(table.dtype).min)[:, None]
+                part = allowed.masked_fill_(self._hidden, torch.finfo(table.dtype).min)[:, None]
             elif table.shape[:2] == (1, length):
                 part = here[0][self._positions]
             else:

@@ -53,15 +53,16 @@ def _predict_batch(session: Session, requests: list[Request]) -> list[Tensor]:
 def _run_batch(session: Session, requests: list[Request]) -> list[Outcome]:
     unfed = [request.tokens for request in requests]
     rows = [row for row, tokens in enumerate(unfed) if tokens[:-1]]
-    if (
-        rows
-        and any(request.reply for request in requests)
-        and any(request.options or (request.reply and not request.reply.max_tokens) for request in requests)
-    ):
+    decodes = any(request.reply for request in requests)
+    scores_first = any(one.options or (one.reply and not one.reply.max_tokens) for one in requests)
+    if rows and decodes and scores_first:
         # Options branch off at the prompt's last token; what is before it runs once.
         session.extend(np.array(rows), [unfed[row][:-1] for row in rows], keep=0)
         unfed = [rest[-1:] for rest in unfed]
     options = _score(session, unfed, [request.options for request in requests])
+    if not decodes:
+        nothing = np.zeros(0)
+        return [Outcome(own, (), nothing, []) for own in options]
     writers = decode(session, requests, unfed)
     then = _score(session, [writer.unfed for writer in writers], [writer.asked.then for writer in writers])
     return [

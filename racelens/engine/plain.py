@@ -34,11 +34,11 @@ class PlainSession(Session):
             self._tokens[row] += more
         table = pad([self._tokens[row] for row in rows])
         kept = last_cells(table, keep)
-        positions = np.arange(table.shape[1])[None]
+        positions = np.indices(table.shape)[1]
         hooks = [
             (point, partial(overwrite, change=group.change, layer=layer, rows=cells))
             for group in self._groups
-            for cells in [group.at(self.request_of[rows], positions).ravel()]
+            for cells in [group.find(self.request_of[rows], positions, table != ABSENT).spread(table.size)]
             for layer, point in group.points.items()
         ]
         seen: list[Tensor] = []

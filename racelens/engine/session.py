@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
@@ -59,22 +59,45 @@ class Session(ABC):
     def logits(self, states: Float[Tensor, "state ..."]) -> Float[Tensor, "state vocab"]: ...
 
 
+class Edited(NamedTuple):
+    """Flat indices into a table of tokens, and a change's row for each."""
+
+    cells: Int[np.ndarray, " edited"]
+    rows: Int[np.ndarray, " edited"]
+
+    def spread(self, size: int, places: Int[np.ndarray, " cell"] | None = None) -> Int[np.ndarray, " place"]:
+        """The change's row, or ABSENT, for every cell or for the places that the cells go to."""
+        rows = np.full(size, ABSENT)
+        rows[self.cells if places is None else places[self.cells]] = self.rows
+        return rows
+
+
 @dataclass(frozen=True, eq=False)
 class WriteGroup:
     """One write as many requests make it, so that it is applied to all of them in one step."""
 
     change: Change
     points: dict[int, HookPoint]
-    member: Int[np.ndarray, " request"]  # a row of `table`; the last row is for requests without this write
+    member: Int[np.ndarray, " request"]  # a row of `table`, or ABSENT
     table: Int[np.ndarray, "member position"]  # the change's row at each position, or ABSENT
 
     def reaches(self, position: int) -> bool:
         """Whether it writes at this position or any later one."""
         return bool((self.table[:, min(position, self.table.shape[1] - 1) :] != ABSENT).any())
 
-    def at(self, requests: Rows, positions: Int[np.ndarray, "row column"]) -> Int[np.ndarray, "row column"]:
+    def find(
+        self,
+        requests: Rows,
+        positions: Int[np.ndarray, "row column"],
+        live: Bool[np.ndarray, "row column"],
+    ) -> Edited:
+        """The live cells that it writes, in a table whose rows belong to these requests."""
+        members = self.member[requests]
+        rows = np.flatnonzero(members != ABSENT)
         # The last column stands for all later positions.
-        return self.table[self.member[requests, None], np.minimum(positions, self.table.shape[1] - 1)]
+        own = self.table[members[rows, None], np.minimum(positions[rows], self.table.shape[1] - 1)]
+        row, column = np.nonzero((own != ABSENT) & live[rows])
+        return Edited(rows[row] * live.shape[1] + column, own[row, column])
 
 
 def group_writes(model: Model, requests: Sequence[Request]) -> list[WriteGroup]:
@@ -86,7 +109,7 @@ def group_writes(model: Model, requests: Sequence[Request]) -> list[WriteGroup]:
     groups = []
     for (_, change, hook, layers), members in sorted(grouped.items(), key=lambda item: item[0][0]):
         width = 2 + max(max(write.positions or [0]) for _, write in members)
-        member, table = np.full(len(requests), len(members)), np.full((len(members) + 1, width), ABSENT)
+        member, table = np.full(len(requests), ABSENT), np.full((len(members), width), ABSENT)
         for row, (index, write) in enumerate(members):
             member[index] = row
             table[row, slice(None) if write.positions is None else list(write.positions)] = write.row

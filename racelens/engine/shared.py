@@ -18,6 +18,7 @@ from transformer_lens.hook_points import HookPoint
 from racelens.engine.blocks import Blocks, Chunk, EnoughRun, KeyValueStore, put
 from racelens.engine.requests import Request, Site
 from racelens.engine.session import (
+    Edited,
     FlatHook,
     Rows,
     Session,
@@ -76,11 +77,8 @@ class _Level:
         limit, chunks = _CHUNK_TOKENS.get(device.type, _ACCELERATOR_CHUNK_TOKENS), []
         for part in split_evenly(nodes, limit):
             positions = self.positions[part]
-            columns = np.arange(positions.max() + 1)
-            paths = np.where(
-                columns <= positions[:, None], self.tree.paths[self.rows[part], : len(columns)], ABSENT
-            )
-            chunks.append(Chunk(part, positions, self.slots[part], pack(paths), device))
+            packs = pack(self.tree.paths, self.rows[part], positions)
+            chunks.append(Chunk(part, positions, self.slots[part], packs, device))
         return chunks
 
 
@@ -133,7 +131,7 @@ class SharedSession(Session):
         level = self._grow(0, rows, labels, positions, edits)
         x = self._blocks.embed(pad(tokens).ravel()[level.cell_of], level.positions)
         for layer in range(top + 1):
-            inner = {group: cells for group, cells in edits.items() if layer in group.points}
+            inner = {group: edited for group, edited in edits.items() if layer in group.points}
             outer = {
                 group: inner.pop(group)
                 for group in list(inner)
@@ -150,8 +148,8 @@ class SharedSession(Session):
             if layer + 1 in self._trees:
                 below, level = level, self._grow(layer + 1, rows, labels, positions, edits)
                 x = x[on_device(below.node_of[level.cell_of], x.device)]
-            for group, cells in outer.items():
-                overwrite(x, group.change, layer, cells[level.cell_of])
+            for group, edited in outer.items():
+                overwrite(x, group.change, layer, edited.spread(len(x), level.node_of))
             if reads_output:
                 seen.append(x[on_device(level.node_of[kept], x.device)].to(self._device))
 
@@ -166,15 +164,13 @@ class SharedSession(Session):
 
     def _edits(
         self, rows: Rows, positions: Int[np.ndarray, "row column"], live: np.ndarray
-    ) -> dict[WriteGroup, Int[np.ndarray, " cell"]]:
-        """The writes that touch these cells, each with its change's row for every cell."""
-        edits, earliest = {}, positions.min()
-        for group in self._starts:
-            if group.reaches(earliest):
-                cells = np.where(live, group.at(self.request_of[rows], positions), ABSENT).ravel()
-                if (cells != ABSENT).any():
-                    edits[group] = cells
-        return edits
+    ) -> dict[WriteGroup, Edited]:
+        """The writes that touch these cells."""
+        requests, earliest = self.request_of[rows], positions.min()
+        found = {
+            group: group.find(requests, positions, live) for group in self._starts if group.reaches(earliest)
+        }
+        return {group: edited for group, edited in found.items() if len(edited.cells)}
 
     def _grow(
         self,
@@ -182,15 +178,15 @@ class SharedSession(Session):
         rows: Rows,
         labels: Int[np.ndarray, "row column"],
         positions: Int[np.ndarray, "row column"],
-        edits: dict[WriteGroup, Int[np.ndarray, " cell"]],
+        edits: dict[WriteGroup, Edited],
     ) -> _Level:
         """Add the new tokens to a tree, once the edits that start there have relabelled theirs in place."""
         flat = labels.ravel()
-        for group, cells in edits.items():
+        unused = flat.max() + 1
+        for group, (cells, own) in edits.items():
             if self._starts[group] == start:
-                edited = np.flatnonzero(cells != ABSENT)
-                _, alike = np.unique(flat[edited] * (cells.max() + 1) + cells[edited], return_inverse=True)
-                flat[edited] = flat.max() + 1 + alike
+                kinds, alike = np.unique(flat[cells] * (own.max() + 1) + own, return_inverse=True)
+                flat[cells], unused = unused + alike, unused + len(kinds)
         tree, lengths = self._trees[start], self.lengths[rows]
         nodes, cell_of = branch(np.where(lengths > 0, tree.paths[rows, lengths - 1], ABSENT), labels)
         live, slots = np.nonzero(nodes != ABSENT), tree.take(len(cell_of))
@@ -204,7 +200,7 @@ class SharedSession(Session):
         layer: int,
         x: Float[Tensor, "node d_model"],
         level: _Level,
-        edits: dict[WriteGroup, Int[np.ndarray, " cell"]],
+        edits: dict[WriteGroup, Edited],
         wanted: Int[np.ndarray, " chosen"] | None,
         watched: HookPoint | None,
     ) -> tuple[Float[Tensor, "node d_model"], Float[Tensor, "node ..."] | None]:
@@ -212,6 +208,10 @@ class SharedSession(Session):
         store = self._stores.get(layer) or KeyValueStore(level.tree.n_slots + self._spare_slots)
         if self._decodes:
             self._stores[layer] = store
+        writes = [
+            (group.points[layer], group.change, own.spread(len(x), level.node_of))
+            for group, own in edits.items()
+        ]
         seen: list[Tensor] = []
 
         def run(chunk: Chunk, keys_only: bool = False) -> Tensor:
@@ -219,10 +219,9 @@ class SharedSession(Session):
                 seen.append(inside[: chunk.size])
                 return inside
 
-            cells = level.cell_of[chunk.cells]
             hooks: list[tuple[HookPoint, FlatHook]] = [
-                (group.points[layer], partial(overwrite, change=group.change, layer=layer, rows=rows[cells]))
-                for group, rows in edits.items()
+                (point, partial(overwrite, change=change, layer=layer, rows=rows[chunk.cells]))
+                for point, change, rows in writes
             ]
             store.chunk, store.keys_only = chunk, keys_only
             with hooked(hooks + ([(watched, record)] if watched else []), chunk.shape):

@@ -38,12 +38,16 @@ def branch(
 
 @dataclass(frozen=True)
 class Packs:
-    """Nodes laid out as a batch without padding: each row holds neighbours and the union of their keys."""
+    """Nodes laid out as a batch without padding: each row holds neighbours and the union of their keys.
+
+    A key is listed for the first query that needs it, its owner. A query sees an owner's keys up to its reach.
+    """
 
     members: Int[np.ndarray, "pack query"]  # the last one is repeated to fill the batch
     key_slots: Int[np.ndarray, "pack key"]
     key_positions: Int[np.ndarray, "pack key"]
-    visible: Bool[np.ndarray, "pack query key"]
+    key_owners: Int[np.ndarray, "pack key"]  # the spare keys have one past the last query
+    reach: Int[np.ndarray, "pack query owner"]  # the first position that is not seen
 
 
 def split_evenly(nodes: Int[np.ndarray, " node"], limit: int) -> list[Int[np.ndarray, " part"]]:
@@ -54,31 +58,53 @@ def split_evenly(nodes: Int[np.ndarray, " node"], limit: int) -> list[Int[np.nda
     return [nodes[start : start + size] for start in range(0, len(nodes), size)]
 
 
-def pack(paths: Int[np.ndarray, "node position"]) -> Packs:
-    """Group nodes, given the slots that each attends to, so that shared keys are copied once per group."""
-    live = paths != ABSENT
-    differs = live.copy()
-    differs[1:] &= paths[1:] != paths[:-1]
-    own = max(differs[1:].sum() / max(len(paths) - 1, 1), 1.0)
-    shared = max(live.sum() / len(paths) - own, 0.0)
+def pack(
+    paths: Int[np.ndarray, "row position"],
+    rows: Int[np.ndarray, " node"],
+    positions: Int[np.ndarray, " node"],
+) -> Packs:
+    """Group nodes, each of which attends to the start of a row of slots, so that a group copies a key once."""
+    n_nodes, lengths = len(rows), positions + 1
+    common = _common_with_previous(paths, rows, lengths)
+    own = max((lengths - common)[1:].sum() / max(n_nodes - 1, 1), 1.0)
+    shared = max(lengths.mean() - own, 0.0)
     # A pack of q costs (shared + q * own) * (_COPY_COST / q + 1) per node, which is least here.
-    n_packs, size = _shape(len(paths), max((_COPY_COST * shared / own) ** 0.5, 1))
-    members = np.minimum(np.arange(n_packs * size), len(paths) - 1).reshape(n_packs, size)
+    n_packs, size = _shape(n_nodes, max((_COPY_COST * shared / own) ** 0.5, 1))
+    places = np.arange(n_packs * size).reshape(n_packs, size)
+    members = np.minimum(places, n_nodes - 1)
+    rows, lengths = rows[members], lengths[members]
+    common = np.where(places < n_nodes, common[members], lengths)
+    common[:, 0] = 0
 
-    live, new = live[members], differs[members]
-    new[:, 0] = live[:, 0]
-    new.reshape(n_packs * size, -1)[len(paths) :] = False
-    columns = _number(new)
-    n_keys = columns.max() + 1
-    packs, queries, positions = np.nonzero(new)
-    keys = packs, columns[packs, queries, positions]
-    key_slots = np.full((n_packs, n_keys), paths[0, 0])  # spare keys are masked, but must be real values
-    key_slots[keys] = paths[members[packs, queries], positions]
-    key_positions = np.zeros_like(key_slots)
-    key_positions[keys] = positions
-    visible = np.zeros((n_packs, size, n_keys + 1), dtype=bool)
-    np.put_along_axis(visible, np.where(live, columns, n_keys), True, axis=2)
-    return Packs(members, key_slots, key_positions, visible[..., :n_keys])
+    ends = (lengths - common).cumsum(axis=1)
+    n_keys = ends[:, -1].max()
+    counts = np.diff(ends, prepend=0, append=n_keys)
+    owners = np.repeat(np.arange(counts.size), counts.ravel()).reshape(n_packs, n_keys)
+    # Spare keys are masked but must be real values, so each is the first of a real row.
+    shifts, rows = (
+        np.column_stack([lengths - ends, -np.full(n_packs, n_keys)]),
+        np.column_stack([rows, rows[:, 0]]),
+    )
+    key_positions = np.maximum(np.arange(n_keys) + shifts.take(owners), 0)
+
+    query, owner = np.arange(size)[:, None], np.arange(size + 1)
+    passed_on = np.where(
+        query > owner, common[:, :, None], np.where(query == owner, lengths[:, :, None], n_keys)
+    )
+    reach = np.minimum.accumulate(passed_on, axis=1) * (query >= owner)
+    return Packs(members, paths[rows.take(owners), key_positions], key_positions, owners % (size + 1), reach)
+
+
+def _common_with_previous(
+    paths: Int[np.ndarray, "row position"], rows: Int[np.ndarray, " node"], lengths: Int[np.ndarray, " node"]
+) -> Int[np.ndarray, " node"]:
+    """How many keys each node shares with the one before it."""
+    common = np.concatenate([[0], np.minimum(lengths[1:], lengths[:-1])])
+    turns = np.flatnonzero(rows[1:] != rows[:-1]) + 1
+    differs = paths[rows[turns]] != paths[rows[turns - 1]]
+    differs[:, -1] = True  # two nodes share at most all but the last
+    common[turns] = np.minimum(common[turns], differs.argmax(axis=1))
+    return common
 
 
 def _shape(n_nodes: int, best_size: float) -> tuple[int, int]:
@@ -94,7 +120,7 @@ def _round_up(count: int, step: int) -> int:
     return ceil(count / step) * step
 
 
-def _number(new: Bool[np.ndarray, "*table row column"]) -> Int[np.ndarray, "*table row column"]:
+def _number(new: Bool[np.ndarray, "row column"]) -> Int[np.ndarray, "row column"]:
     """Number a table's new cells in reading order; any other cell takes the number above it."""
-    counts = np.cumsum(new.reshape(*new.shape[:-2], -1), axis=-1, dtype=np.int32).reshape(new.shape)
-    return np.maximum.accumulate(counts * new, axis=-2) - 1
+    counts = np.cumsum(new, dtype=np.int32).reshape(new.shape)
+    return np.maximum.accumulate(counts * new, axis=0) - 1

@@ -74,7 +74,7 @@ def run_trials(
     form = suite.form_for(form, model.encoder.has_template)
     prompts, trials = suite.prompts(form), list(suite.trials.itertuples())
     encoded, gap = model.encode(prompts), model.encoder.gap_after(prompts[0])
-    readers = [_reader(trial) for trial in trials]
+    readers = [cache(_reader(trial)) for trial in trials]  # a trial's variants mostly give the same replies
     lead_to = cache(partial(_Choice.after, model))
     choices = [
         lead_to(gap + trial.lead, _option_values(trial)) if measure != "generated" else None
