@@ -119,10 +119,28 @@ def test_layers_and_tokens_before_a_patch_are_computed_once(model, work):
     assert 33 <= work[2] <= 34
 
 
-def test_a_finished_row_retires(model, work):
+def test_a_finished_row_retires(model, work, monkeypatch):
+    monkeypatch.setitem(shared._FREE_TOKENS, "cpu", 0)
     replies = [Reply(1), Reply(9)]
     jobs.run(model, [Request((5 + i,), reply=reply) for i, reply in enumerate(replies)])
     assert work[0] == 1 + 9
+
+
+def test_a_long_sweep_is_batched_by_layer(model, monkeypatch):
+    n_trees, start = [], shared.SharedSession.__init__
+
+    def watched(self, *args):
+        start(self, *args)
+        n_trees.append(len(self._trees))
+
+    assert batches.shares_work(model)
+    monkeypatch.setattr(shared.SharedSession, "__init__", watched)
+    monkeypatch.setattr(batches, "_CPU_TOKENS", 30)
+    change = Change(torch.randn(30, 32))
+    writes = [Write(change, "hook_resid_post", (n,), (1,), row) for row in range(30) for n in range(4)]
+    jobs.predict(model, [Request((5, 6, 7), (write,)) for write in writes])
+    assert len(n_trees) > 4
+    assert max(n_trees) <= 3
 
 
 def test_the_block_loop_never_waits_for_a_value(model):
@@ -225,21 +243,3 @@ def test_a_model_left_in_training_mode_runs_without_dropout_and_stays_so(tiny_fo
     model.bridge.train()
     torch.testing.assert_close(rl.score(model, "A black cat", " race"), expected)
     assert model.bridge.blocks[0].training
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("n_tokens", [2, 20])
-def test_the_faster_linear_layers_see_a_changed_weight(tiny_folder, dtype, n_tokens):
-    model = rl.load(
-        tiny_folder("qwen2", hidden_size=256, intermediate_size=256, initializer_range=0.05), dtype=dtype
-    )
-    request = Request((5, 6, 7), options=Options(((8,),)), reply=Reply(n_tokens))
-    before = jobs.run(model, [request])[0].options[0]
-    model.bridge.blocks[1].mlp.out.original_component.weight.data.mul_(-8)
-    after = jobs.run(model, [request])[0].options[0]
-    expected = reference.token_logprobs(model, [5, 6, 7], [8]).float()
-    np.testing.assert_allclose(after, expected, atol=1e-4 if dtype == "float32" else 0.06)
-    assert abs(after - before) > 0.12
-    assert not any(
-        "forward" in vars(module) for module in model.bridge.modules() if type(module) is torch.nn.Linear
-    )

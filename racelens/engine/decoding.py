@@ -67,9 +67,9 @@ def decode(session: Session, requests: Sequence[Request], unfed: Sequence[Tokens
     active, stops = dict(enumerate(writers)), session.model.stop_tokens
     drafter = None
     while active := {row: writer for row, writer in active.items() if writer.room}:
-        share = min(session.free_tokens // len(active), _LONGEST_DRAFT)
+        share = min(session.free_tokens // len(active) - 1, _LONGEST_DRAFT)
         # The first pass may have whole prompts to run, and no reply to learn from.
-        if share and not drafter and all(writer.logprobs for writer in active.values()):
+        if share > 0 and not drafter and all(writer.logprobs for writer in active.values()):
             drafter = _primed(writers)
         drafts = [drafter.guess(w.text, min(share, w.room - 1)) if drafter else () for w in active.values()]
         rows, counts = np.array(list(active)), np.array([len(draft) + 1 for draft in drafts])

@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 from racelens.engine.blocks import forward_replaced
 from racelens.memory import free_bytes
@@ -24,6 +25,7 @@ _FEW_ROWS = range(8, 65)
 _LANES = 16
 _STEPS_TO_REPAY_PACKING = 64
 _TYPICAL_BATCH = 256
+_LARGEST_REUSED_BYTES = 2**25 - 2**16  # just under the most that malloc's mmap threshold can rise to
 
 
 @contextmanager
@@ -32,15 +34,16 @@ def fast_linear_layers(model: Model, n_steps: int = 0) -> Iterator[None]:
 
     The rearranged copies do not outlive the block, so they never go stale when a user changes a weight.
     """
-    layers = _linear_layers(model)
-    size = sum(layer.weight.nbytes for layer in layers)
+    weights = _weights(model)
+    size = sum(weight.nbytes for weight in weights.values())
     packs = n_steps >= _STEPS_TO_REPAY_PACKING and 3 * size < free_bytes(torch.device("cpu"))
+    # glibc returns freed memory to the system, to fault it in again for the next chunk, until it has once
+    # seen a block as large freed. This one is never touched, and so costs nothing.
+    torch.empty(_LARGEST_REUSED_BYTES, dtype=torch.uint8, device="cpu")
     with ExitStack() as stack:
-        for layer in layers:
-            weight = layer.weight
-            if packs:
-                weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH)
-            stack.enter_context(forward_replaced(layer, partial(_onednn_linear, weight, layer.bias)))
+        for layer, weight in weights.items():
+            used = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH) if packs else weight
+            stack.enter_context(forward_replaced(layer, partial(_onednn_linear, used, layer.bias)))
         yield
 
 
@@ -49,10 +52,14 @@ def linear(weight: Tensor, bias: Tensor | None, x: Float[Tensor, "... d_in"]) ->
     return _onednn_linear(weight, bias, x) if _suits_onednn(weight) else functional.linear(x, weight, bias)
 
 
-def _linear_layers(model: Model) -> list[torch.nn.Linear]:
+def _weights(model: Model) -> dict[torch.nn.Linear | Conv1D, Float[Tensor, "d_out d_in"]]:
     # Quantised layers are subclasses, and offloaded ones have a forward of their own.
-    plain = [module for module in model.modules if type(module) is torch.nn.Linear]
-    return [layer for layer in plain if "forward" not in vars(layer) and _suits_onednn(layer.weight)]
+    weights = {
+        layer: layer.weight.T if type(layer) is Conv1D else layer.weight
+        for layer in model.modules
+        if (type(layer) is torch.nn.Linear or type(layer) is Conv1D) and "forward" not in vars(layer)
+    }
+    return {layer: weight for layer, weight in weights.items() if _suits_onednn(weight)}
 
 
 def _suits_onednn(weight: Tensor) -> bool:
@@ -72,7 +79,7 @@ def _onednn_dtypes() -> tuple[torch.dtype, ...]:
 def _onednn_linear(
     weight: Tensor, bias: Tensor | None, x: Float[Tensor, "... d_in"]
 ) -> Float[Tensor, "... d_out"]:
-    rearranges = weight.dtype == torch.bfloat16 and not weight.is_mkldnn
+    rearranges = weight.dtype == torch.bfloat16 and not weight.is_mkldnn and weight.is_contiguous()
     if rearranges and bias is None and x.shape[:-1].numel() in _FEW_ROWS:
         return _as_convolution(weight, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

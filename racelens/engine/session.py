@@ -27,7 +27,7 @@ FlatHook = Callable[[Float[Tensor, "cell ..."]], Float[Tensor, "cell ..."]]
 class Session(ABC):
     """Starts with one empty row for each request. A row keeps its request's edits, as do its forks."""
 
-    free_tokens = 0  # how many more tokens a pass can take at little cost
+    free_tokens = 0  # a pass of this many tokens costs little more than a pass of one
 
     def __init__(self, model: Model, requests: Sequence[Request]) -> None:
         self.model = model

@@ -38,7 +38,7 @@ from racelens.tokens import Tokens
 _CHUNK_TOKENS = {"cpu": 512}
 _ACCELERATOR_CHUNK_TOKENS = 8192
 # Up to about this many tokens, a pass spends more time reading the weights than multiplying by them.
-_FREE_TOKENS = {"cpu": 24}
+_FREE_TOKENS = {"cpu": 32}
 _ACCELERATOR_FREE_TOKENS = 256
 
 
