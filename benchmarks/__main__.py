@@ -13,11 +13,14 @@ import numpy as np
 import torch
 
 import racelens as rl
-from benchmarks import audit, jobs, training
+from benchmarks import audit, extras, jobs, training
 from benchmarks.measuring import Timed, count_operations, timed
+from benchmarks.models import random_llama_8b, twin
 from benchmarks.peers import Hooks, Lens, NNsight, Peer, Row
 from racelens.engine.kernels import fast_linear_layers
+from racelens.loading import boot, load_pretrained, read_tokenizer
 from racelens.study.estimate import matrix_rate
+from racelens.study.sizes import SIZES
 
 JOBS = {
     "patching-chat": partial(jobs.patching, form="chat"),
@@ -85,40 +88,13 @@ def print_row(name: str, size: str, rounds: list[tuple[Timed, Timed]], *more: st
     return ratio
 
 
-def time_the_papers_way(model: rl.Model, peer: Hooks) -> None:
-    """One prompt at a time with no KV cache is too slow to run whole, so a few requests give the cost of a step."""
-    ours = timed(jobs.injection(model, 0).ours)
-    rows = jobs.injected_rows(peer, *jobs.injection_input(model, 0))
-
-    def n_steps(replies: list[list[int]]) -> int:
-        return sum(min(len(reply) + 1, 40) for reply in replies)
-
-    peer.batch_size = len(rows)
-    steps = n_steps(peer.generate(rows, 40))
-    peer.batch_size, peer.use_cache = 1, False
-    sample = timed(lambda: peer.generate(rows[::17], 40))
-    peer.use_cache, total = True, sample.seconds * steps / n_steps(sample.output)
-    print(
-        f"Injection the paper's way: {total:.0f} s for {steps} steps, extrapolated from {n_steps(sample.output)}; "
-        f"racelens {ours.seconds:.1f} s; {total / ours.seconds:.0f}×"
-    )
-
-
-def time_ten_times_the_prompts(model: rl.Model) -> None:
-    suite = rl.suite("race").select(condition=["default", "uppercase"], kind="implicit")
-    for part in (suite.sample(56), suite):
-        result = timed(partial(rl.measure_bias, model, part, max_new_tokens=8))
-        each, memory = 1000 * result.seconds / len(part), result.peak_bytes / 2**30
-        print(f"{len(part)} association trials: {each:.1f} ms each, {memory:.1f} GiB at the peak")
-
-
-def main() -> None:
+def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one with Llama's layout"
     )
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--jobs", nargs="+", choices=[*JOBS, *EXTRAS], default=[*JOBS, *EXTRAS])
+    parser.add_argument("--jobs", nargs="*", choices=[*JOBS, *EXTRAS], default=[*JOBS, *EXTRAS])
     parser.add_argument("--sizes", nargs="+", choices=["small", "large"], default=["small", "large"])
     parser.add_argument(
         "--batch-sizes", nargs="+", type=int, default=[32, 16, 128], help="peers race at the first"
@@ -130,15 +106,32 @@ def main() -> None:
     parser.add_argument(
         "--same-kernels", action="store_true", help="race transformers with racelens's CPU linear layers"
     )
-    given = parser.parse_args()
+    parser.add_argument(
+        "--random-8b",
+        type=int,
+        nargs="?",
+        const=32,
+        metavar="LAYERS",
+        help="run random weights in Llama 3 8B's shape, with only the tokenizer of --model, and no LoRA",
+    )
+    parser.add_argument("--protocol", choices=SIZES, help="also time the paper's stages at this size")
+    return parser.parse_args()
 
-    model = rl.load(given.model, dtype=given.dtype)
+
+def main() -> None:
+    given = read_arguments()
+    if given.random_8b:
+        tokenizer = read_tokenizer(given.model)
+        network, name = random_llama_8b(given.random_8b, given.dtype, tokenizer), "random weights"
+    else:
+        (network, tokenizer), name = load_pretrained(given.model, dtype=given.dtype), given.model
+    model = boot(twin(network), tokenizer, name)
     rl.generate(model, "Warm up.", max_new_tokens=2)
     peak = matrix_rate(given.dtype)
     print(f"{model}, {torch.get_num_threads()} threads, matrix products at {peak / 1e9:.0f} GFLOP/s")
-    peers = [Hooks(model, "sdpa"), Hooks(model, "eager")]
+    peers = [Hooks(model, twin(network), attention) for attention in ("sdpa", "eager")]
     if not given.same_kernels:  # nnsight replaces the layers' forward itself, so they could not be lent
-        peers += [Lens(model), NNsight(model)]
+        peers += [Lens(model), NNsight(model, twin(network))]
     cases = [
         JOBS[name](model, int(size == "large")) for name in given.jobs if name in JOBS for size in given.sizes
     ]
@@ -150,9 +143,7 @@ def main() -> None:
         peer, peer.batch_size = chosen[job.decodes]
         kernels: AbstractContextManager[None] = nullcontext()
         if given.same_kernels:
-            kernels = fast_linear_layers(
-                SimpleNamespace(modules=list(peer.network.modules()), dtype=model.dtype), 100
-            )
+            kernels = fast_linear_layers(SimpleNamespace(modules=list(peer.network.modules())))
         with kernels:
             return job.theirs(peer)
 
@@ -162,19 +153,13 @@ def main() -> None:
     print("|" + " --- |" * 9)
     ratios, exact = [], True
     for job in cases:
-        operations: list[int] = []
-        rounds = race(
-            partial(count_operations, model, job.ours, operations),
-            partial(run_peer, job),
-            given.repeats,
-            given.seconds,
-        )
+        rounds = race(job.ours, partial(run_peer, job), given.repeats, given.seconds)
         agreement = job.agreement(*(side.output for side in rounds[0]))
-        share = sum(operations) / median(ours.seconds for ours, _ in rounds) / peak
+        share = count_operations(model, job.ours) / median(ours.seconds for ours, _ in rounds) / peak
         ratio = print_row(job.name, job.input, rounds, f"{agreement:.0%}", f"{share:.0%}")
         ratios += [ratio] * ("nothing shared" not in job.name)
         exact &= agreement == 1
-    if "lora" in given.jobs:
+    if "lora" in given.jobs and not given.random_8b:
         sides = (partial(train, model) for train in (training.with_racelens, training.with_peft))
         print_row(
             "LoRA training",
@@ -183,10 +168,12 @@ def main() -> None:
             "",
             "",
         )
-    if "paper" in given.jobs:
-        time_the_papers_way(model, peers[0])
+    for size in given.sizes if "paper" in given.jobs else []:
+        extras.time_the_papers_way(model, peers[0], int(size == "large"))
     if "scale" in given.jobs:
-        time_ten_times_the_prompts(model)
+        extras.time_ten_times_the_prompts(model)
+    if given.protocol:
+        extras.time_the_protocol(model, given.protocol)
     if ratios:
         print(f"Geometric mean, without the unfavourable cases: {geometric_mean(ratios):.1f}×")
     if not exact and model.dtype == torch.float32:

@@ -9,11 +9,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
 
 from racelens import Model
+from racelens.engine.drafts import Drafter
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def timed(call: Callable[[], Any]) -> Timed:
     levels, finished = [level()], threading.Event()
 
     def watch() -> None:
-        while not finished.wait(0.2):
+        while not finished.wait(0.05):
             levels.append(level())
 
     watcher = threading.Thread(target=watch)
@@ -49,16 +51,17 @@ def timed(call: Callable[[], Any]) -> Timed:
     return Timed(output, seconds, (torch.cuda.max_memory_allocated() if on_gpu else max(levels)) - levels[0])
 
 
-def count_operations(model: Model, call: Callable[[], Any], counts: list[int]) -> Any:
-    """Make the call and, the first time, list the floating-point operations of each linear layer that it runs."""
-    if counts:
-        return call()
+def count_operations(model: Model, call: Callable[[], Any]) -> int:
+    """The floating-point operations in a call's linear layers, without drafts, whose wrong tokens are waste."""
+    counts = []
 
     def count(layer: Any, args: tuple[torch.Tensor, ...]) -> None:
         counts.append(2 * args[0].numel() * layer.out_features)
 
     with ExitStack() as stack:
+        stack.enter_context(patch.object(Drafter, "guess", return_value=()))
         for layer in model.modules:
             if isinstance(layer, torch.nn.Linear):
                 stack.enter_context(layer.register_forward_pre_hook(count))
-        return call()
+        call()
+    return sum(counts)

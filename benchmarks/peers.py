@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from racelens import Model
-from racelens.loading import load_pretrained
 
 
 @dataclass
@@ -112,9 +111,9 @@ class Peer(ABC):
 class Hooks(Peer):
     """Forward hooks on the transformers model."""
 
-    def __init__(self, model: Model, attention: str) -> None:
+    def __init__(self, model: Model, network: Any, attention: str) -> None:
         super().__init__(model)
-        self.network = load_pretrained(model.name, dtype=model.dtype)[0]
+        self.network = network
         self.network.set_attn_implementation(attention)
         self.name, self.use_cache = f"transformers, {attention}", True
 
@@ -169,9 +168,9 @@ class Lens(Peer):
 class NNsight(Peer):
     name = "nnsight"
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, network: Any) -> None:
         super().__init__(model)
-        self.network = load_pretrained(model.name, dtype=model.dtype)[0]
+        self.network = network
         self.traced = nnsight.TransformersModel(
             self.network, task="text-generation", tokenizer=copy.deepcopy(self.tokenizer)
         )
