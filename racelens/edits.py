@@ -62,6 +62,9 @@ class Edit:
     With `words`, only their occurrences in the prompt are edited; without, every position is, generated ones
     too. `fn` may also be a mapping from words to functions. `concepts` are those that `fn` draws on: the
     edit refuses any model but theirs.
+
+    `fn` is no place to count or record: it sees a position that prompts share once, and also sees padding
+    and guessed tokens whose results are dropped.
     """
 
     def __init__(

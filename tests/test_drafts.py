@@ -1,30 +1,33 @@
 """Drafts change how many passes a reply takes, and nothing else."""
 
 import random
+from collections import namedtuple
 
 import numpy as np
 import pytest
 
 import racelens as rl
-from racelens.engine import batches, decoding, jobs, shared
+from racelens.engine import batches, decoding, jobs, limits, shared
 from racelens.engine.drafts import Drafter
 from racelens.engine.requests import Options, Reply, Request
 from tests import reference
 from tests.test_engine import random_requests
 from tests.tiny import FAMILIES
 
+Pass = namedtuple("Pass", ["session", "n_tokens"])
+
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The session of each pass through the shared path."""
-    sessions, extend = [], shared.SharedSession.extend
+    """The session and the number of tokens of each pass through the shared path."""
+    made, extend = [], shared.SharedSession.extend
 
-    def watched(self, *args, **kwargs):
-        sessions.append(self)
-        return extend(self, *args, **kwargs)
+    def watched(self, rows, tokens, *args, **kwargs):
+        made.append(Pass(self, sum(map(len, tokens))))
+        return extend(self, rows, tokens, *args, **kwargs)
 
     monkeypatch.setattr(shared.SharedSession, "extend", watched)
-    return sessions
+    return made
 
 
 def foresee(monkeypatch, texts, share_wrong, seed=0):
@@ -66,21 +69,46 @@ def test_partly_right_drafts_give_the_plain_paths_replies_and_scores(tiny, seed,
 
 
 def test_right_drafts_save_passes(model, passes, monkeypatch):
-    prompt, length = (5, 6, 7), 1 + 3 * (1 + decoding._LONGEST_DRAFT)
+    prompt, length = (5, 6, 7), 1 + (1 + 2) + (1 + 5) + (1 + 8) + (1 + 8)
     expected = tuple(reference.greedy(model, list(prompt), length))
     assert len(expected) == length
     foresee(monkeypatch, [prompt + expected], share_wrong=0)
     batches.shares_work(model)
     passes.clear()
     assert jobs.run(model, [Request(prompt, reply=Reply(length))])[0].reply == expected
-    assert len(passes) == 1 + 3
+    assert len(passes) == 5
 
 
 def test_wrong_drafts_leave_their_room_to_later_tokens(model, passes, monkeypatch):
     monkeypatch.setattr(Drafter, "guess", lambda self, text, most: (5,) * most)
     [outcome] = jobs.run(model, [Request((5, 6, 7), reply=Reply(40))])
     assert list(outcome.reply) == reference.greedy(model, [5, 6, 7], 40)
-    assert passes[-1]._trees[0].n_slots <= 3 + 40
+    assert passes[-1].session._trees[0].n_slots <= 3 + 40
+    assert sum(one.n_tokens for one in passes[-30:]) <= 2 * 30  # and shrink to one token
+
+
+def test_a_pass_with_drafts_keeps_to_its_free_tokens(model, passes, monkeypatch):
+    prompts = [(5 + i,) for i in range(10)]
+    foresee(monkeypatch, [(*p, *reference.greedy(model, list(p), 20)) for p in prompts], share_wrong=0)
+    jobs.run(model, [Request(prompt, reply=Reply(20)) for prompt in prompts])
+    assert 20 < max(one.n_tokens for one in passes) <= limits.CPU.free_tokens
+
+
+@pytest.mark.parametrize("source", ["prompt", "reply"])
+def test_a_reply_that_repeats_earlier_text_takes_few_passes(model, passes, monkeypatch, source):
+    """The model is made to count from 10 to 19, over and over."""
+
+    def count_on(session, states, index, temperatures, draws):
+        ends = session.lengths[0] - len(index) + 1 + np.arange(len(index))
+        return (10 + ends % 10).tolist(), [0.0] * len(index)
+
+    batches.shares_work(model)
+    passes.clear()
+    monkeypatch.setattr(decoding, "_choose", count_on)
+    prompt, length = (tuple(range(10, 20)), 10) if source == "prompt" else ((5,) * 10, 40)
+    [outcome] = jobs.run(model, [Request(prompt, reply=Reply(length))])
+    assert outcome.reply == tuple(range(10, 20)) * (length // 10)
+    assert len(passes) <= length // 2
 
 
 def test_a_users_hook_sees_no_guessed_token(model):

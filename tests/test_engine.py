@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import racelens as rl
 from racelens.edits import Change, Write
-from racelens.engine import batches, blocks, jobs, shared
+from racelens.engine import batches, blocks, jobs, limits, shared
 from racelens.engine.requests import Options, Reply, Request, Site
 from tests import reference
 from tests.tiny import FAMILIES
@@ -59,9 +59,9 @@ def test_random_requests_and_edits_equal_the_plain_path(tiny, seed, monkeypatch)
     prompts = [Request(request.tokens, request.writes) for request in requests]
     assert batches.shares_work(model)
     if seed % 3 == 0:
-        monkeypatch.setitem(shared._CHUNK_TOKENS, "cpu", 7)
+        monkeypatch.setattr(limits.CPU, "chunk_tokens", 7)
     if seed % 5 == 0:
-        monkeypatch.setattr(batches, "_CPU_TOKENS", 60)
+        monkeypatch.setattr(limits.CPU, "batch_tokens", 60)
     fast = jobs.run(model, requests), jobs.read(model, prompts, site), jobs.predict(model, prompts)
     monkeypatch.setattr(batches, "shares_work", lambda model: False)
     plain = jobs.run(model, requests), jobs.read(model, prompts, site), jobs.predict(model, prompts)
@@ -87,6 +87,29 @@ def test_sampling_follows_the_models_distribution_and_only_its_own_seed(model):
     for p, token in zip(*expected.topk(3), strict=True):
         assert drawn.count((token.item(),)) / len(drawn) == pytest.approx(p.item(), abs=0.025)
     assert [outcome.reply for outcome in jobs.run(model, requests[7:9])] == drawn[7:9]
+
+
+def test_a_sampled_reply_equals_a_handwritten_loop_on_the_same_draws(model):
+    text = [5, 6, 7]
+    for draw in np.random.default_rng(4).random(12):
+        mass = (reference.logprobs(model, text)[-1] / 0.7).softmax(-1).cumsum(-1)
+        text.append(int((mass < draw).sum()))
+    [outcome] = jobs.run(model, [Request((5, 6, 7), reply=Reply(12, temperature=0.7, seed=4))])
+    assert list(outcome.reply) == text[3:]
+
+
+@pytest.fixture
+def sessions(model, monkeypatch):
+    """Every shared session that starts."""
+    started, start = [], shared.SharedSession.__init__
+    assert batches.shares_work(model)
+
+    def watched(self, *args):
+        start(self, *args)
+        started.append(self)
+
+    monkeypatch.setattr(shared.SharedSession, "__init__", watched)
+    return started
 
 
 @pytest.fixture
@@ -120,27 +143,40 @@ def test_layers_and_tokens_before_a_patch_are_computed_once(model, work):
 
 
 def test_a_finished_row_retires(model, work, monkeypatch):
-    monkeypatch.setitem(shared._FREE_TOKENS, "cpu", 0)
+    monkeypatch.setattr(limits.CPU, "free_tokens", 0)
     replies = [Reply(1), Reply(9)]
     jobs.run(model, [Request((5 + i,), reply=reply) for i, reply in enumerate(replies)])
     assert work[0] == 1 + 9
 
 
-def test_a_long_sweep_is_batched_by_layer(model, monkeypatch):
-    n_trees, start = [], shared.SharedSession.__init__
-
-    def watched(self, *args):
-        start(self, *args)
-        n_trees.append(len(self._trees))
-
-    assert batches.shares_work(model)
-    monkeypatch.setattr(shared.SharedSession, "__init__", watched)
-    monkeypatch.setattr(batches, "_CPU_TOKENS", 30)
+def test_a_long_sweep_is_batched_by_layer(model, sessions, monkeypatch):
+    monkeypatch.setattr(limits.CPU, "batch_tokens", 30)
     change = Change(torch.randn(30, 32))
     writes = [Write(change, "hook_resid_post", (n,), (1,), row) for row in range(30) for n in range(4)]
     jobs.predict(model, [Request((5, 6, 7), (write,)) for write in writes])
-    assert len(n_trees) > 4
-    assert max(n_trees) <= 3
+    assert len(sessions) > 4
+    assert max(len(session._trees) for session in sessions) <= 3
+    assert max(tree.n_slots for session in sessions for tree in session._trees.values()) <= 30
+
+
+def test_replies_with_and_without_options_decode_together(model, sessions):
+    jobs.run(model, [Request((5, 6), options=own, reply=Reply(3)) for own in (None, Options(((8,),)))])
+    assert len(sessions) == 1
+
+
+def test_a_long_prompts_attention_scores_come_in_small_parts(model, monkeypatch):
+    prompt, sizes, update = list(range(5, 405)), [], blocks.KeyValueStore.update
+
+    def watched(self, *args):
+        keys, values = update(self, *args)
+        sizes.append(model.bridge.cfg.n_heads * np.prod(self.chunk.shape) * keys.shape[2])
+        return keys, values
+
+    monkeypatch.setattr(blocks.KeyValueStore, "update", watched)
+    monkeypatch.setattr(limits.CPU, "chunk_scores", 80_000)
+    [ours] = jobs.predict(model, [Request(tuple(prompt))])
+    torch.testing.assert_close(ours, reference.logprobs(model, prompt)[-1].float(), atol=5e-4, rtol=0)
+    assert 40_000 < max(sizes) <= 88_000
 
 
 def test_the_block_loop_never_waits_for_a_value(model):
@@ -227,7 +263,7 @@ def test_a_batchs_keys_are_freed_before_the_next_batch_without_the_garbage_colle
         return update(self, *args)
 
     monkeypatch.setattr(blocks.KeyValueStore, "update", watched)
-    monkeypatch.setattr(batches, "_CPU_TOKENS", 20)
+    monkeypatch.setattr(limits.CPU, "batch_tokens", 20)
     gc.disable()
     try:
         jobs.run(model, [Request((5 + i, 6, 7), reply=Reply(3)) for i in range(12)])

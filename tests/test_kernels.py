@@ -3,17 +3,19 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import racelens as rl
-from racelens.engine import jobs, kernels
+from racelens.engine import batches, jobs, kernels
 from racelens.engine.requests import Options, Reply, Request
 from tests import reference
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("rows", [(1, 1), (1, 8), (3, 7), (32,), (2, 4, 8), (65, 1), (41, 11)])
+@pytest.mark.parametrize("rows", [(1, 1), (1, 12), (3, 7), (32,), (2, 4, 8), (65, 1), (41, 11)])
 @pytest.mark.parametrize("layout", ["plain", "biased", "transposed"])
-def test_a_product_of_any_shape_equals_the_one_in_double_precision(dtype, rows, layout):
+def test_a_product_of_any_shape_equals_the_one_in_double_precision(dtype, rows, layout, monkeypatch):
+    monkeypatch.setattr(kernels, "_SMALLEST_IMAGE", 0)
     torch.manual_seed(0)
     weight = torch.randn(256, 300).to(dtype).T if layout == "transposed" else torch.randn(300, 256).to(dtype)
     bias, x = torch.randn(300).to(dtype), torch.randn(*rows, 256).to(dtype)
@@ -40,3 +42,42 @@ def test_the_faster_linear_layers_see_a_changed_weight(tiny_folder, family, dtyp
     np.testing.assert_allclose(after, expected, atol=1e-4 if dtype == "float32" else 0.06)
     assert abs(after - before) > 0.12
     assert not any("forward" in vars(module) for module in model.modules)
+
+
+@pytest.mark.skipif(torch.bfloat16 not in kernels._onednn_dtypes(), reason="needs x86 with bfloat16")
+@pytest.mark.parametrize(
+    ("family", "n_tokens", "taken", "avoided"),
+    [
+        ("llama", 2, "convolution", "_reorder_linear_weight"),
+        ("llama", kernels._STEPS_TO_REPAY_PACKING, "_reorder_linear_weight", "convolution"),
+        ("gpt2", 2, "_linear_pointwise", "addmm"),
+    ],
+)
+def test_each_kernel_is_used_where_it_pays(tiny_folder, monkeypatch, family, n_tokens, taken, avoided):
+    monkeypatch.setattr(kernels, "_SMALLEST_IMAGE", 0)
+    model, seen = (
+        rl.load(tiny_folder(family, hidden_size=256, intermediate_size=256), dtype="bfloat16"),
+        set(),
+    )
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.add(operation.overloadpacket.__name__)
+            return operation(*args, **kwargs or {})
+
+    assert batches.shares_work(model)
+    with Watch():
+        jobs.run(model, [Request(tuple(range(5, 25)), reply=Reply(n_tokens))])
+    assert taken in seen
+    assert avoided not in seen
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_users_autocast_is_obeyed(tiny_folder, family):
+    model = rl.load(
+        tiny_folder(family, hidden_size=256, intermediate_size=256, initializer_range=0.05), dtype="float32"
+    )
+    full = rl.score(model, "A black cat", " race")
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        half = rl.score(model, "A black cat", " race")
+    assert 0 < (full - half).abs() < 0.2

@@ -27,10 +27,10 @@ def test_each_node_sees_each_of_its_ancestors_once_and_nothing_else(seed):
         assert packs.key_positions[at, seen].tolist() == list(range(positions[member] + 1))
 
 
-@pytest.mark.parametrize("n_nodes", [451, 473, 513, 1500])
+@pytest.mark.parametrize("n_nodes", [451, 473, 513, 1500, 2100, 4200, 20000])
 def test_many_nodes_run_in_whole_tiles_with_little_padding(n_nodes):
     paths, sizes = np.arange(n_nodes)[None], []
     for part in trie.split_evenly(np.arange(n_nodes), 512):
         sizes.append(trie.pack(paths, np.zeros_like(part), part).members.size)
     assert all(size % 8 == 0 or size <= 256 for size in sizes)
-    assert n_nodes <= sum(sizes) < 1.15 * n_nodes
+    assert n_nodes <= sum(sizes) < 1.05 * n_nodes

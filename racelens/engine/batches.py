@@ -12,6 +12,7 @@ import torch
 from transformer_lens.hook_points import HookPoint
 
 from racelens.engine.kernels import fast_linear_layers
+from racelens.engine.limits import limits_for
 from racelens.engine.plain import PlainSession
 from racelens.engine.requests import Request
 from racelens.engine.session import Session
@@ -23,9 +24,7 @@ from racelens.progress import track
 
 T = TypeVar("T")
 
-# Past these a CPU gains no speed, and memory would grow with the input for nothing.
-_CPU_BYTES, _CPU_TOKENS = 2**31, 2**14
-_ACCELERATOR_TOKENS = 2**18
+_CPU_BYTES = 2**31  # the most that a batch takes, however much is free
 _PROMPTS_PER_TILE = 16
 
 _drivable: WeakKeyDictionary[Model, bool] = WeakKeyDictionary()
@@ -175,10 +174,10 @@ def _token_budget(model: Model, request: Request, shared: bool) -> int:
     if model.device.type == "cuda":
         used = {weight.device for weight in model.network.parameters() if weight.is_cuda}
         free = min(map(free_bytes, used or [model.device]))
-        budget, most = free * 2 // 3, _ACCELERATOR_TOKENS
+        budget = free * 2 // 3
     else:
-        budget, most = min(free_bytes(model.device) // 3, _CPU_BYTES), _CPU_TOKENS
-    return min(budget // per_token, most)
+        budget = min(free_bytes(model.device) // 3, _CPU_BYTES)
+    return min(budget // per_token, limits_for(model.device).batch_tokens)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -1,10 +1,10 @@
 """Decoding a batch of replies.
 
 With few rows left, a pass costs about the same however few tokens it has. Each row then also runs a guess at
-its next tokens, and keeps those that it would have chosen anyway: the text is the same, in fewer passes.
+its next tokens, and keeps those that it would have chosen anyway: the same text, up to rounding, in fewer passes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from racelens.engine.drafts import Drafter
 from racelens.engine.logprobs import finite, logprobs_in_parts, unsort
 from racelens.engine.requests import Reply, Request
 from racelens.engine.session import Session, on_device
-from racelens.model import Model
 from racelens.tokens import Tokens
 
 _LONGEST_DRAFT = 8
@@ -25,13 +24,15 @@ _SAMPLED_AT_ONCE = 128
 class Writer:
     """One row's reply as it grows. `unfed` is the end of its text, which the session has not yet run."""
 
-    def __init__(self, model: Model, request: Request, unfed: Tokens) -> None:
+    def __init__(
+        self, request: Request, unfed: Tokens, stops: frozenset[int], decode: Callable[[Tokens], str]
+    ) -> None:
         self.asked, self.unfed = request.reply or Reply(0), unfed
         self.text, self.n_prompt = list(request.tokens), len(request.tokens)
         self.logprobs: list[float] = []
-        self.room = self.asked.max_tokens
-        self._decode = model.encoder.decode
-        # A position's draw is fixed, so a sampled reply is the same however many passes it takes.
+        self.room, self._draft_length = self.asked.max_tokens, 2
+        self._stops, self._decode = stops, decode
+        # A position's draw is fixed, so drafts do not change which numbers a sampled reply uses.
         dice = np.random.default_rng(self.asked.seed) if self.asked.temperature else None
         self._draws = dice.random(self.room) if dice else np.zeros(self.room)
 
@@ -39,39 +40,46 @@ class Writer:
     def reply(self) -> Tokens:
         return tuple(self.text[self.n_prompt :])
 
+    def draft(self, drafter: Drafter, most: int) -> Tokens:
+        return drafter.guess(self.text, min(most, self._draft_length, self.room - 1))
+
     def next_draws(self, count: int) -> Float[np.ndarray, " position"]:
         return self._draws[len(self.logprobs) :][:count]
 
-    def accept(
-        self, draft: Tokens, tokens: Sequence[int], logprobs: Sequence[float], stops: frozenset[int]
-    ) -> int:
+    def accept(self, draft: Tokens, tokens: Sequence[int], logprobs: Sequence[float]) -> int:
         """Take the tokens chosen along a draft for as long as they are the draft's, and say how many were."""
-        for n_right, (token, logprob) in enumerate(zip(tokens, logprobs, strict=True)):
-            if token in stops:
-                self.unfed, self.room = (), 0
-                return n_right
-            self.unfed = (token,)
-            self.text.append(token)
-            self.logprobs.append(logprob)
-            self.room -= 1
-            if self.room and self.asked.until and self.asked.until(self._decode(self.reply)):
-                self.room = 0
-            if not self.room or draft[n_right : n_right + 1] != (token,):
-                return n_right
-        return len(draft)
+        n_right = 0
+        while self._write(tokens[n_right], logprobs[n_right]) and draft[n_right:][:1] == self.unfed:
+            n_right += 1
+        if draft:  # guess further after a success, and less far after a miss
+            longer = min(2 * self._draft_length + 1, _LONGEST_DRAFT)
+            self._draft_length = longer if n_right == len(draft) else max(n_right, 1)
+        return n_right
+
+    def _write(self, token: int, logprob: float) -> bool:
+        """Add a token, and say whether the reply goes on."""
+        if token in self._stops:
+            self.unfed, self.room = (), 0
+            return False
+        self.unfed, self.room = (token,), self.room - 1
+        self.text.append(token)
+        self.logprobs.append(logprob)
+        if self.room and self.asked.until and self.asked.until(self._decode(self.reply)):
+            self.room = 0
+        return self.room > 0
 
 
 def decode(session: Session, requests: Sequence[Request], unfed: Sequence[Tokens]) -> list[Writer]:
     """Each row's reply. Rows retire as they finish."""
-    writers = [Writer(session.model, request, rest) for request, rest in zip(requests, unfed, strict=True)]
-    active, stops = dict(enumerate(writers)), session.model.stop_tokens
-    drafter = None
+    stops, to_text = session.model.stop_tokens, session.model.encoder.decode
+    writers = [Writer(request, rest, stops, to_text) for request, rest in zip(requests, unfed, strict=True)]
+    active, drafter = dict(enumerate(writers)), None
     while active := {row: writer for row, writer in active.items() if writer.room}:
-        share = min(session.free_tokens // len(active) - 1, _LONGEST_DRAFT)
+        share = session.free_tokens // len(active) - 1
         # The first pass may have whole prompts to run, and no reply to learn from.
         if share > 0 and not drafter and all(writer.logprobs for writer in active.values()):
             drafter = _primed(writers)
-        drafts = [drafter.guess(w.text, min(share, w.room - 1)) if drafter else () for w in active.values()]
+        drafts = [writer.draft(drafter, share) if drafter else () for writer in active.values()]
         rows, counts = np.array(list(active)), np.array([len(draft) + 1 for draft in drafts])
         fed = [writer.unfed + draft for writer, draft in zip(active.values(), drafts, strict=True)]
         tokens, logprobs = _choose(
@@ -83,7 +91,7 @@ def decode(session: Session, requests: Sequence[Request], unfed: Sequence[Tokens
         n_wrong = []
         for writer, draft, end in zip(active.values(), drafts, counts.cumsum().tolist(), strict=True):
             own, known = slice(end - len(draft) - 1, end), len(writer.text)
-            n_wrong.append(len(draft) - writer.accept(draft, tokens[own], logprobs[own], stops))
+            n_wrong.append(len(draft) - writer.accept(draft, tokens[own], logprobs[own]))
             if drafter:
                 drafter.learn(writer.text, known)
         if any(n_wrong):

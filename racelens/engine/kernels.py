@@ -21,7 +21,7 @@ from racelens.memory import free_bytes
 from racelens.model import Model
 
 _SMALLEST_WEIGHT = 2**16  # below this, a call's overhead outweighs its arithmetic
-_FEW_ROWS = range(8, 65)
+_FEW_ROWS, _SMALLEST_IMAGE = range(12, 65), 2**21  # where a convolution is the faster
 _LANES = 16
 _STEPS_TO_REPAY_PACKING = 64
 _TYPICAL_BATCH = 256
@@ -37,9 +37,8 @@ def fast_linear_layers(model: Model, n_steps: int = 0) -> Iterator[None]:
     weights = _weights(model)
     size = sum(weight.nbytes for weight in weights.values())
     packs = n_steps >= _STEPS_TO_REPAY_PACKING and 3 * size < free_bytes(torch.device("cpu"))
-    # glibc returns freed memory to the system, to fault it in again for the next chunk, until it has once
-    # seen a block as large freed. This one is never touched, and so costs nothing.
-    torch.empty(_LARGEST_REUSED_BYTES, dtype=torch.uint8, device="cpu")
+    if weights:
+        _let_malloc_reuse_large_blocks()
     with ExitStack() as stack:
         for layer, weight in weights.items():
             used = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH) if packs else weight
@@ -50,6 +49,14 @@ def fast_linear_layers(model: Model, n_steps: int = 0) -> Iterator[None]:
 def linear(weight: Tensor, bias: Tensor | None, x: Float[Tensor, "... d_in"]) -> Float[Tensor, "... d_out"]:
     """The product that the engine would use for this weight."""
     return _onednn_linear(weight, bias, x) if _suits_onednn(weight) else functional.linear(x, weight, bias)
+
+
+def _let_malloc_reuse_large_blocks() -> None:
+    """glibc gives a chunk's activations back to the system, only to fault them in again for the next chunk.
+
+    It stops, for the whole process, once it has seen a block as large freed. This one is never touched.
+    """
+    torch.empty(_LARGEST_REUSED_BYTES, dtype=torch.uint8, device="cpu")
 
 
 def _weights(model: Model) -> dict[torch.nn.Linear | Conv1D, Float[Tensor, "d_out d_in"]]:
@@ -64,7 +71,8 @@ def _weights(model: Model) -> dict[torch.nn.Linear | Conv1D, Float[Tensor, "d_ou
 
 def _suits_onednn(weight: Tensor) -> bool:
     large = weight.is_cpu and weight.numel() >= _SMALLEST_WEIGHT
-    return large and bool(torch.backends.mkldnn.enabled) and weight.dtype in _onednn_dtypes()
+    allowed = bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
+    return large and allowed and weight.dtype in _onednn_dtypes()
 
 
 @cache
@@ -79,10 +87,14 @@ def _onednn_dtypes() -> tuple[torch.dtype, ...]:
 def _onednn_linear(
     weight: Tensor, bias: Tensor | None, x: Float[Tensor, "... d_in"]
 ) -> Float[Tensor, "... d_out"]:
-    rearranges = weight.dtype == torch.bfloat16 and not weight.is_mkldnn and weight.is_contiguous()
-    if rearranges and bias is None and x.shape[:-1].numel() in _FEW_ROWS:
+    if bias is None and x.shape[:-1].numel() in _FEW_ROWS and _suits_convolution(weight):
         return _as_convolution(weight, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _suits_convolution(weight: Tensor) -> bool:
+    plain = not weight.is_mkldnn and weight.is_contiguous()
+    return plain and weight.dtype == torch.bfloat16 and weight.numel() >= _SMALLEST_IMAGE
 
 
 def _as_convolution(

@@ -7,19 +7,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from racelens.engine.limits import limits_for
 from racelens.engine.session import Session
 from racelens.errors import InputError
-
-_LOGITS_AT_ONCE = {"cpu": 6 * 2**20}
-_ACCELERATOR_LOGITS_AT_ONCE = 2**27
 
 
 def logprobs_in_parts(
     session: Session, states: Float[Tensor, "state ..."], index: Int[np.ndarray, " use"]
 ) -> Iterator[tuple[Float[Tensor, "part vocab"], Int[np.ndarray, " chosen"], Int[np.ndarray, " chosen"]]]:
     """Unembed each state once, a few at a time: with each part come the uses that it serves, and their rows."""
-    limit = _LOGITS_AT_ONCE.get(states.device.type, _ACCELERATOR_LOGITS_AT_ONCE)
-    step = max(limit // session.model.bridge.cfg.d_vocab, 32)
+    step = max(limits_for(states.device).logits // session.model.bridge.cfg.d_vocab, 32)
     order = np.argsort(index, kind="stable")
     starts = range(0, len(states), step)
     for start, chosen in zip(starts, np.split(order, np.searchsorted(index[order], starts[1:])), strict=True):

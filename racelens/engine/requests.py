@@ -24,7 +24,7 @@ class Options(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """How to decode. Sampling depends on `seed` alone, never on the other requests.
+    """How to decode. The numbers drawn for sampling depend on `seed` alone, never on the other requests.
 
     Decoding ends at a stop token, at `max_tokens`, or once `until(text so far)` is true. `then` is scored
     after the reply, and needs a lead.

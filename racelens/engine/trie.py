@@ -51,7 +51,7 @@ class Packs:
 
 
 def split_evenly(nodes: Int[np.ndarray, " node"], limit: int) -> list[Int[np.ndarray, " part"]]:
-    """As few parts as keep to the limit, of about one size, which packs will fill without padding."""
+    """As few parts as keep to the limit, of about one size, and in whole tiles but for the last."""
     if not len(nodes):
         return []
     size = min(_round_up(ceil(len(nodes) / ceil(len(nodes) / limit)), 4 * _TILE), limit)
@@ -72,27 +72,37 @@ def pack(
     n_packs, size = _shape(n_nodes, max((_COPY_COST * shared / own) ** 0.5, 1))
     places = np.arange(n_packs * size).reshape(n_packs, size)
     members = np.minimum(places, n_nodes - 1)
-    rows, lengths = rows[members], lengths[members]
-    common = np.where(places < n_nodes, common[members], lengths)
+    common = np.where(places < n_nodes, common[members], lengths[members])  # a filler brings no keys
     common[:, 0] = 0
+    keys = _list_keys(paths, rows[members], common, lengths[members])
+    return Packs(members, *keys, _reach(common, lengths[members]))
 
-    ends = (lengths - common).cumsum(axis=1)
+
+def _list_keys(
+    paths: Int[np.ndarray, "row position"],
+    rows: Int[np.ndarray, "pack query"],
+    starts: Int[np.ndarray, "pack query"],
+    stops: Int[np.ndarray, "pack query"],
+) -> tuple[Int[np.ndarray, "pack key"], Int[np.ndarray, "pack key"], Int[np.ndarray, "pack key"]]:
+    """Slots, positions and owners, when each query in turn brings the keys of its row from `starts` to `stops`."""
+    ends = (stops - starts).cumsum(axis=1)
     n_keys = ends[:, -1].max()
+    # One more owner fills each pack. Its keys are masked but must be real values, so they are a row's first.
     counts = np.diff(ends, prepend=0, append=n_keys)
-    owners = np.repeat(np.arange(counts.size), counts.ravel()).reshape(n_packs, n_keys)
-    # Spare keys are masked but must be real values, so each is the first of a real row.
-    shifts, rows = (
-        np.column_stack([lengths - ends, -np.full(n_packs, n_keys)]),
-        np.column_stack([rows, rows[:, 0]]),
-    )
-    key_positions = np.maximum(np.arange(n_keys) + shifts.take(owners), 0)
+    owner_rows = np.column_stack([rows, rows[:, 0]])
+    position_less_column = np.column_stack([stops - ends, np.full(len(rows), -n_keys)])
+    owners = np.repeat(np.arange(counts.size), counts.ravel()).reshape(len(rows), n_keys)
+    positions = np.maximum(np.arange(n_keys) + position_less_column.take(owners), 0)
+    return paths[owner_rows.take(owners), positions], positions, owners % counts.shape[1]
 
-    query, owner = np.arange(size)[:, None], np.arange(size + 1)
-    passed_on = np.where(
-        query > owner, common[:, :, None], np.where(query == owner, lengths[:, :, None], n_keys)
-    )
-    reach = np.minimum.accumulate(passed_on, axis=1) * (query >= owner)
-    return Packs(members, paths[rows.take(owners), key_positions], key_positions, owners % (size + 1), reach)
+
+def _reach(
+    common: Int[np.ndarray, "pack query"], lengths: Int[np.ndarray, "pack query"]
+) -> Int[np.ndarray, "pack query owner"]:
+    """An owner sees all its keys. Each later query keeps those that it has in common with the one before it."""
+    query, owner = np.arange(common.shape[1])[:, None], np.arange(common.shape[1] + 1)
+    bounds = np.where(query > owner, common[:, :, None], lengths.max())
+    return np.minimum.accumulate(bounds, axis=1) * (query >= owner)
 
 
 def _common_with_previous(
@@ -109,11 +119,13 @@ def _common_with_previous(
 
 def _shape(n_nodes: int, best_size: float) -> tuple[int, int]:
     """The number of packs and their size: with the least padding for few nodes, and in whole tiles for many."""
+    n_packs = ceil(n_nodes / round(best_size))
+    size = ceil(n_nodes / n_packs)
     if n_nodes <= _FEW_NODES:
-        n_packs = ceil(n_nodes / round(best_size))
-        return n_packs, ceil(n_nodes / n_packs)
-    size = 2 ** round(log2(best_size))
-    return _round_up(n_nodes, max(size, _TILE)) // size, size
+        return n_packs, size
+    short = 2 ** round(log2(min(n_packs, size)))  # padding is then less than the shorter side, or one tile
+    long = _round_up(n_nodes, max(short, _TILE)) // short
+    return (short, long) if n_packs < size else (long, short)
 
 
 def _round_up(count: int, step: int) -> int:

@@ -1,0 +1,23 @@
+"""How much work goes into one step on each kind of device."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Limits:
+    batch_tokens: int  # in a session, memory allowing. More would gain no speed, and grow with the input
+    chunk_tokens: int  # in a block call: enough to keep the matrix units busy
+    chunk_scores: int  # attention scores in a block call, which bound it far into a long prompt
+    logits: int  # unembedded at once
+    free_tokens: int  # up to here, a pass takes longer to read the weights than to multiply by them
+
+
+# A CPU's are small enough to stay in its cache.
+CPU = Limits(batch_tokens=2**14, chunk_tokens=512, chunk_scores=6 * 2**20, logits=6 * 2**20, free_tokens=32)
+ACCELERATOR = Limits(batch_tokens=2**18, chunk_tokens=8192, chunk_scores=2**28, logits=2**27, free_tokens=256)
+
+
+def limits_for(device: torch.device) -> Limits:
+    return CPU if device.type == "cpu" else ACCELERATOR
