@@ -32,6 +32,7 @@ JOBS = {
     "selfie": jobs.selfie,
     "audit": audit.landlord,
     "unshared": jobs.generation,
+    "single": jobs.scoring,
 }
 EXTRAS = ["paper", "lora", "scale"]
 
@@ -140,7 +141,8 @@ def main() -> None:
     }
 
     def run_peer(job: jobs.Job) -> Any:
-        peer, peer.batch_size = chosen[job.decodes]
+        # With nothing to batch, the peer with the least around the model is the one to beat.
+        peer, peer.batch_size = chosen[job.decodes] if job.batched else (peers[0], 1)
         kernels: AbstractContextManager[None] = nullcontext()
         if given.same_kernels:
             kernels = fast_linear_layers(SimpleNamespace(modules=list(peer.network.modules())))
@@ -157,7 +159,7 @@ def main() -> None:
         agreement = job.agreement(*(side.output for side in rounds[0]))
         share = count_operations(model, job.ours) / median(ours.seconds for ours, _ in rounds) / peak
         ratio = print_row(job.name, job.input, rounds, f"{agreement:.0%}", f"{share:.0%}")
-        ratios += [ratio] * ("nothing shared" not in job.name)
+        ratios += [ratio] * job.favourable
         exact &= agreement == 1
     if "lora" in given.jobs and not given.random_8b:
         sides = (partial(train, model) for train in (training.with_racelens, training.with_peft))

@@ -45,6 +45,8 @@ class Job:
     ours: Callable[[], pd.DataFrame]
     theirs: Callable[[Peer], pd.DataFrame]
     agreement: Callable[[pd.DataFrame, pd.DataFrame], float]
+    favourable: bool = True
+    batched: bool = True
 
 
 def patching(model: rl.Model, size: int, form: Form) -> Job:
@@ -174,6 +176,26 @@ def generation(model: rl.Model, size: int) -> Job:
             {"text": _texts(peer, peer.generate([Row(encode(peer, p)[0]) for p in prompts], 40))}
         ),
         equal("text"),
+        favourable=False,
+        batched=bool(size),
+    )
+
+
+def scoring(model: rl.Model, size: int) -> Job:
+    """Also unfavourable: a single pass over one short or one long prompt."""
+    prompt = " ".join(np.random.default_rng(0).choice(" ".join(SENTENCES).split(), (10, 1800)[size]))
+    answer = model.tokenizer.encode(" the", add_special_tokens=False)
+    return Job(
+        "Scoring one prompt",
+        f"{len(model.tokenizer.encode(prompt)):,} tokens",
+        False,
+        lambda: pd.DataFrame({"p": rl.score(model, prompt, " the")[0].exp()}),
+        lambda peer: pd.DataFrame(
+            {"p": peer.logprobs([Row(encode(peer, prompt)[0])], [[answer]])[0][0].exp()}
+        ),
+        close(model, "p"),
+        favourable=False,
+        batched=False,
     )
 
 

@@ -15,7 +15,7 @@ class Limits:
 
 
 # A CPU's are small enough to stay in its cache.
-CPU = Limits(batch_tokens=2**14, chunk_tokens=512, chunk_scores=6 * 2**20, logits=6 * 2**20, free_tokens=32)
+CPU = Limits(batch_tokens=2**14, chunk_tokens=512, chunk_scores=3 * 2**20, logits=6 * 2**20, free_tokens=32)
 ACCELERATOR = Limits(batch_tokens=2**18, chunk_tokens=8192, chunk_scores=2**28, logits=2**27, free_tokens=256)
 
 
