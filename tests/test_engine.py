@@ -1,5 +1,6 @@
 """The shared path against the plain one, and how much work it plans."""
 
+import errno
 import gc
 import random
 import weakref
@@ -215,7 +216,12 @@ def test_every_stop_token_in_the_generation_config_ends_its_row(model, monkeypat
 
 
 @pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError("CUDA"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+        OSError(errno.ENOMEM, "Cannot allocate memory"),
+    ],
 )
 def test_out_of_memory_halves_the_batch(model, monkeypatch, error):
     prompts = [f"Prompt number {i}" for i in range(9)]

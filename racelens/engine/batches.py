@@ -1,5 +1,6 @@
 """From a list of requests to sessions: merging duplicates, choosing the way to run, and fitting memory."""
 
+import errno
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -53,7 +54,7 @@ def in_batches(
                 try:
                     results.update(zip(batch, work(session_type(model, batch), batch), strict=True))
                     advance(len(batch))
-                except (RuntimeError, MemoryError) as error:
+                except (RuntimeError, MemoryError, OSError) as error:
                     if not _is_out_of_memory(error):
                         raise
                     if len(batch) == 1:
@@ -183,4 +184,5 @@ def _token_budget(model: Model, request: Request, shared: bool) -> int:
 def _is_out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a bare RuntimeError.
     said = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
-    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    refused = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    return said or refused or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -4,7 +4,8 @@ One dry run shows what the model hands each block for positions 0 to n: rotary t
 mask, a cache. Any token's arguments are then looked up in those by its position.
 """
 
-from collections.abc import Callable, Iterator
+import mmap
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from transformers import DynamicCache
 
+from racelens.engine.heads import SharedHeads
 from racelens.engine.session import on_device
 from racelens.engine.trie import Packs
 from racelens.model import Model
@@ -100,8 +102,8 @@ class KeyValueStore:
     chunk: Chunk
     keys_only = False
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, lasting: bool, n_query_heads: int) -> None:
+        self._capacity, self._lasting, self._n_query_heads = capacity, lasting, n_query_heads
         self._tables: list[Float[Tensor, "slot head d_head"]] = []
 
     def update(
@@ -109,12 +111,10 @@ class KeyValueStore:
         keys: Float[Tensor, "pack head query d_head"],
         values: Float[Tensor, "pack head query d_head"],
         *_: Any,
-    ) -> list[Float[Tensor, "pack head key d_head"]]:
+    ) -> Sequence[Float[Tensor, "pack head key d_head"] | SharedHeads]:
         """Store the chunk's keys and values, and give each pack those that it attends to."""
         if not self._tables:
-            self._tables = [
-                new.new_empty(self._capacity, new.shape[1], new.shape[3]) for new in (keys, values)
-            ]
+            self._tables = [self._new_table(keys), self._new_table(values)]
         for table, new in zip(self._tables, (keys, values), strict=True):
             by_node = rearrange(new, "pack head query d -> (pack query) head d")
             put(table, self.chunk.slots, by_node[: self.chunk.size])
@@ -122,10 +122,19 @@ class KeyValueStore:
             raise EnoughRun
         n_packs, n_heads = keys.shape[:2]
         rows = self.chunk.key_rows(n_heads, keys.device)
-        return [
+        seen = [
             table.flatten(0, 1).index_select(0, rows).view(n_packs, n_heads, -1, table.shape[2])
             for table in self._tables
         ]
+        return [SharedHeads(own) for own in seen] if n_heads < self._n_query_heads else seen
+
+    def _new_table(self, like: Float[Tensor, "pack head query d_head"]) -> Float[Tensor, "slot head d_head"]:
+        shape = torch.Size([self._capacity, like.shape[1], like.shape[3]])
+        if not (self._lasting and like.is_cpu):
+            return like.new_empty(shape)
+        # On the heap, the holes that these leave would make the process grow from batch to batch.
+        pages = mmap.mmap(-1, shape.numel() * like.itemsize, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
 
 class Blocks:

@@ -23,7 +23,8 @@ from racelens.model import Model
 _SMALLEST_WEIGHT = 2**16  # below this, a call's overhead outweighs its arithmetic
 _FEW_ROWS, _SMALLEST_IMAGE = range(12, 65), 2**21  # where a convolution is the faster
 _LANES = 16
-_STEPS_TO_REPAY_PACKING = 64
+_STEPS_TO_REPAY_PACKING = 32
+_SMALL_COPY_BYTES = 2**30  # a larger copy of the weights must repay its memory too
 _TYPICAL_BATCH = 256
 _LARGEST_REUSED_BYTES = 2**25 - 2**16  # just under the most that malloc's mmap threshold can rise to
 
@@ -36,7 +37,8 @@ def fast_linear_layers(model: Model, n_steps: int = 0) -> Iterator[None]:
     """
     weights = _weights(model)
     size = sum(weight.nbytes for weight in weights.values())
-    packs = n_steps >= _STEPS_TO_REPAY_PACKING and 3 * size < free_bytes(torch.device("cpu"))
+    steps_needed = _STEPS_TO_REPAY_PACKING * (1 if size <= _SMALL_COPY_BYTES else 2)
+    packs = n_steps >= steps_needed and 3 * size < free_bytes(torch.device("cpu"))
     if weights:
         _let_malloc_reuse_large_blocks()
     with ExitStack() as stack:

@@ -148,7 +148,9 @@ class SharedSession(Session):
         watched: HookPoint | None,
     ) -> tuple[Float[Tensor, "node d_model"], Float[Tensor, "node ..."] | None]:
         """The block's output, at the wanted nodes at least, and the activations at a hook inside it."""
-        store = self._stores.get(layer) or KeyValueStore(level.tree.n_slots + self._spare_slots)
+        store = self._stores.get(layer) or KeyValueStore(
+            level.tree.n_slots + self._spare_slots, self._decodes, level.tree.n_heads
+        )
         if self._decodes:
             self._stores[layer] = store
         writes = [
