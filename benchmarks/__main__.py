@@ -145,7 +145,8 @@ def main() -> None:
         peer, peer.batch_size = chosen[job.decodes] if job.batched else (peers[0], 1)
         kernels: AbstractContextManager[None] = nullcontext()
         if given.same_kernels:
-            kernels = fast_linear_layers(SimpleNamespace(modules=list(peer.network.modules())))
+            lent = SimpleNamespace(modules=list(peer.network.modules()))
+            kernels = fast_linear_layers(lent, n_steps=40 * job.decodes)
         with kernels:
             return job.theirs(peer)
 
