@@ -158,7 +158,8 @@ def _added_tokens(request: Request, previous: Request) -> int:
     """An upper bound on the nodes that a request adds, in any layer, to a tree that has the previous one."""
     common = sum(takewhile(bool, map(int.__eq__, request.tokens, previous.tokens)))
     edited = min((min(write.positions or [0]) for write in request.writes + previous.writes), default=common)
-    if edited < common and request.prefix(common) != previous.prefix(common):
+    may_differ = edited < common and request.writes != previous.writes
+    if may_differ and request.prefix(common) != previous.prefix(common):
         common = edited
     return max(len(request.tokens) - common + request.growth, 1)
 

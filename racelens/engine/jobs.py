@@ -52,10 +52,9 @@ def _predict_batch(session: Session, requests: list[Request]) -> list[Tensor]:
 
 def _run_batch(session: Session, requests: list[Request]) -> list[Outcome]:
     unfed = [request.tokens for request in requests]
-    rows = [row for row, tokens in enumerate(unfed) if tokens[:-1]]
     decodes = any(request.reply for request in requests)
     scores_first = any(one.options or (one.reply and not one.reply.max_tokens) for one in requests)
-    if rows and decodes and scores_first:
+    if decodes and scores_first and (rows := [row for row, tokens in enumerate(unfed) if len(tokens) > 1]):
         # Options branch off at the prompt's last token; what is before it runs once.
         session.extend(np.array(rows), [unfed[row][:-1] for row in rows], keep=0)
         unfed = [rest[-1:] for rest in unfed]
